@@ -1,0 +1,33 @@
+"""Evolution strategies for language-model agents. The names in `__all__` are the public API."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["Config", "UserError", "evaluate", "export", "generate", "load_config", "replay", "train"]
+
+# Imported on first use, so that `import esopt` and `esopt --help` do not load JAX.
+_MODULES = {
+    "Config": "experiments.config",
+    "UserError": "models.errors",
+    "evaluate": "experiments.inference",
+    "export": "experiments.exporting",
+    "generate": "experiments.inference",
+    "load_config": "experiments.presets",
+    "replay": "experiments.exporting",
+    "train": "experiments.training",
+}
+
+if TYPE_CHECKING:
+    from esopt.experiments.config import Config
+    from esopt.experiments.exporting import export, replay
+    from esopt.experiments.inference import evaluate, generate
+    from esopt.experiments.presets import load_config
+    from esopt.experiments.training import train
+    from esopt.models.errors import UserError
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'esopt' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"esopt.{_MODULES[name]}"), name)

@@ -1,0 +1,93 @@
+"""Noise with an address: (run seed, generation, pair, tensor name).
+
+Rollouts and the update both draw through this module, so no batching can change a draw. Seed logs are
+replayed with it: a change to any draw is a new version of their format.
+
+Noise has unit variance in every entry. A matrix's low-rank noise is `rows.T @ columns / sqrt(rank)`, as in
+EGGROLL; other tensors, and all tensors at rank 0, get independent normal entries.
+"""
+
+import functools
+import hashlib
+import math
+import re
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from esopt.config import ESConfig
+from esopt.models.errors import UserError
+from esopt.models.layers import LowRank, matmul
+
+RMS_FLOOR = 0.01  # So that a tensor which starts at zero is still trained.
+
+
+def tensor_scales(start: Mapping[str, np.ndarray], config: ESConfig) -> dict[str, float]:
+    """The unit of σ and of the step size, for each tensor that is trained."""
+    try:
+        names = list(filter(re.compile(config.trainable).search, start))
+    except re.error as error:
+        raise UserError(f"es.trainable is not a regular expression ({error}). Try self_attn or 'mlp|norm'.") from error
+    if not names:
+        raise UserError(
+            f"es.trainable={config.trainable!r} matches no tensor. Their names look like {', '.join(list(start)[:3])}."
+        )
+    if config.scale == "absolute":
+        return dict.fromkeys(names, 1.0)
+    return {name: float(np.float32(max(_rms(start[name]), RMS_FLOOR))) for name in names}
+
+
+def _rms(tensor: np.ndarray) -> float:
+    return math.sqrt(np.square(tensor, dtype=np.float32).mean(dtype=np.float64))
+
+
+def name_words(name: str) -> np.ndarray:
+    """[2] uint32, a hash of a tensor's name that is the same in every process."""
+    return np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4")
+
+
+def tensor_key(key: jax.Array, name: jax.Array) -> jax.Array:
+    """`name` is from `name_words`. As an array, it lets tensors of one shape share a compiled program."""
+    return jax.random.fold_in(jax.random.fold_in(key, name[0]), name[1])
+
+
+def pairs_and_signs(members: np.ndarray, antithetic: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Members 2j and 2j + 1 are pair j, with signs +1 and -1. One-sided, each member is a pair by itself."""
+    if antithetic:
+        return members // 2, 1.0 - 2 * (members % 2)
+    return members, np.ones(len(members))
+
+
+def is_factored(shape: tuple[int, ...], rank: int) -> bool:
+    return rank > 0 and len(shape) == 2
+
+
+def draw(key: jax.Array, pair: jax.Array, name: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Standard normals from a generation's `key`. Always float32: bfloat16 normals are coarse and biased."""
+    return jax.random.normal(tensor_key(jax.random.fold_in(key, pair), name), shape, jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "rank"))
+def scaled_noise(
+    key: jax.Array, pairs: jax.Array, name: jax.Array, sizes: jax.Array, shape: tuple[int, ...], rank: int
+) -> LowRank | jax.Array:
+    """One tensor's noise for `pairs` [P], each times its entry of `sizes` [P]."""
+    if not is_factored(shape, rank):
+        return jax.vmap(lambda pair, size: size * draw(key, pair, name, shape))(pairs, sizes)
+    factors = jax.vmap(lambda pair: draw(key, pair, name, (rank, sum(shape))))(pairs)
+    rows, columns = jnp.split(factors, shape[:1], axis=-1)
+    return LowRank(rows, columns * (sizes / math.sqrt(rank))[:, None, None])
+
+
+def weighted_sum(key: jax.Array, name: jax.Array, coefficients: jax.Array, shape: tuple[int, ...], rank: int) -> jax.Array:
+    """The sum over pairs j of `coefficients[j]` times j's noise for one tensor, in float32."""
+    if is_factored(shape, rank):
+        rows, columns = scaled_noise(key, jnp.arange(len(coefficients)), name, coefficients, shape, rank)
+        return matmul(rows.reshape(-1, shape[0]).T, columns.reshape(-1, shape[1]))
+
+    def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
+        return total + coefficients[pair] * draw(key, pair, name, shape)
+
+    return jax.lax.fori_loop(0, len(coefficients), add_pair, jnp.zeros(shape, jnp.float32))

@@ -1,0 +1,90 @@
+"""The seed log: a header, then one record a generation. With the base model it determines the weights."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from esopt.config import ESConfig
+from esopt.models.config import ModelConfig
+from esopt.models.decoder import Params
+from esopt.models.errors import UserError
+from esopt.models.pretrained import Pretrained
+from esopt.rl.seeds import GENERATOR
+from esopt.update import Updater
+
+FORMAT, VERSION = "esopt-seed-log", 1
+
+
+def header(model: Pretrained, seed: int, config: ESConfig, scales: Mapping[str, float]) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "generator": GENERATOR,
+        "jax": jax.__version__,
+        "seed": seed,
+        "model": {"name": model.address, "revision": model.revision, "dtype": model.config.dtype},
+        "fingerprint": model.weights.fingerprint(),
+        "es": dataclasses.asdict(config),
+        "scales": dict(scales),
+    }
+
+
+def record(generation: int, sigma: float, fitness: np.ndarray, weights: np.ndarray) -> dict[str, Any]:
+    """Replay needs only `weights`. The zero-based `generation` leads to step `generation + 1`."""
+    rewards = [None if math.isnan(value) else value for value in fitness.tolist()]
+    return {"step": generation + 1, "sigma": sigma, "rewards": rewards, "weights": weights.tolist()}
+
+
+@dataclasses.dataclass(frozen=True)
+class SeedLog:
+    model: ModelConfig
+    fingerprint: str
+    seed: int
+    config: ESConfig
+    scales: dict[str, float]
+    weights: list[np.ndarray]  # [G] for each generation.
+
+    @classmethod
+    def parse(cls, rows: Sequence[Mapping[str, Any]], source: str) -> "SeedLog":
+        head = rows[0] if rows else {}
+        if head.get("format") != FORMAT:
+            raise UserError(f"{source} is not a seed log: its first line does not name the format {FORMAT}.")
+        if head.get("version") != VERSION or head.get("generator") != GENERATOR:
+            raise UserError(
+                f"{source} has version {head.get('version')} and generator {head.get('generator')}; this release "
+                f"reads version {VERSION} with {GENERATOR}. Upgrade esopt-jax."
+            )
+        place = "its header"
+        try:
+            scales = {name: float(scale) for name, scale in head["scales"].items()}
+            log = cls(ModelConfig(**head["model"]), head["fingerprint"], int(head["seed"]), ESConfig(**head["es"]), scales, [])
+            for step, row in enumerate(rows[1:], 1):
+                place = f"step {step}"
+                weights = np.array(row["weights"], np.float64)
+                if row["step"] != step:
+                    raise ValueError(f"step {row['step']} stands in its place")
+                if weights.shape != (log.config.population,) or not np.isfinite(weights).all():
+                    raise ValueError(f"it needs {log.config.population} finite weights")
+                log.weights.append(weights)
+        except (KeyError, TypeError, ValueError, AttributeError, UserError) as error:
+            raise UserError(f"{source} is damaged at {place} ({error!r}). Restore it from a copy.") from error
+        return log
+
+    def replay(self, model: Pretrained, steps: int) -> Params:
+        """The centre after `steps` generations. No episode is played."""
+        if model.weights.fingerprint() != self.fingerprint:
+            raise UserError(
+                f"The weights of {model.config.name} are not those that this run started from "
+                f"({self.model.name}). Name the original with --model."
+            )
+        if unknown := self.scales.keys() - model.weights.shapes.keys():
+            raise UserError(f"The seed log names {min(unknown)}, which the model lacks. Restore it from a copy.")
+        updater = Updater(self.config, self.seed, self.scales, model.weights)
+        state = updater.init(model.weights.load())
+        for generation, weights in enumerate(self.weights[:steps]):
+            state = updater.apply(state, generation, weights)
+        return state.params

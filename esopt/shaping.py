@@ -1,0 +1,48 @@
+"""From episode returns to each member's weight in the update. On the host, in float64.
+
+Axes: P members, B tasks. NaN marks what is excluded.
+"""
+
+import numpy as np
+
+# Returns this close, relative to their size, differ only by the order of a sum.
+_TIE_TOLERANCE = 1e-12
+
+
+def fitness(returns: np.ndarray) -> np.ndarray:
+    """Mean return [P] from `returns` [P, B]; NaN for a member with no scored episode.
+
+    An excluded episode counts as the other members' mean on its task. Dropping it would reward a member
+    for failing on a hard task.
+    """
+    scored = ~np.isnan(returns)
+    tasks = scored.any(axis=0)
+    returns, scored = returns[:, tasks], scored[:, tasks]
+    filled = np.where(scored, returns, np.nanmean(returns, axis=0))
+    return np.where(scored.any(axis=1), filled.mean(axis=1), np.nan)
+
+
+def member_weights(fitness: np.ndarray, shaping: str) -> np.ndarray:
+    """[P] weights: 0 for an excluded member, and exactly 0 for all if all are tied."""
+    weights, scored = np.zeros(len(fitness)), ~np.isnan(fitness)
+    rewards = _merge_ties(fitness[scored])
+    if np.ptp(rewards) > 0:
+        weights[scored] = {"zscore": _zscores, "centered_rank": _centred_ranks, "none": np.copy}[shaping](rewards)
+    return weights
+
+
+def _merge_ties(rewards: np.ndarray) -> np.ndarray:
+    ordered = np.sort(rewards)
+    levels = ordered[np.diff(ordered, prepend=-np.inf) > _TIE_TOLERANCE * np.abs(rewards).max()]
+    return levels[np.searchsorted(levels, rewards, side="right") - 1]
+
+
+def _zscores(rewards: np.ndarray) -> np.ndarray:
+    return (rewards - rewards.mean()) / (rewards.std() + 1e-8)
+
+
+def _centred_ranks(rewards: np.ndarray) -> np.ndarray:
+    """From -0.5 to 0.5. Tied members share the mean of their ranks."""
+    ordered = np.sort(rewards)
+    ranks = (np.searchsorted(ordered, rewards, "left") + np.searchsorted(ordered, rewards, "right") - 1) / 2
+    return ranks / (len(rewards) - 1) - 0.5

@@ -1,0 +1,57 @@
+"""Evolution strategies as an algorithm of the training loop."""
+
+from typing import Any
+
+import numpy as np
+from absl import logging
+
+from esopt import noise, schedules, seed_log, shaping
+from esopt.config import ESConfig
+from esopt.models.decoder import Params
+from esopt.models.pretrained import Pretrained
+from esopt.population import NoisyPopulation
+from esopt.rl.algorithm import Play, StepReport
+from esopt.rl.seeds import Stream, stream_key
+from esopt.update import ESState, Updater
+
+
+class EvolutionStrategy:
+    def __init__(self, model: Pretrained, config: ESConfig, seed: int, generations: int) -> None:
+        self._config, self._seed, self._generations = config, seed, generations
+        self._scales = noise.tensor_scales(model.weights, config)
+        self._updater = Updater(config, seed, self._scales, model.weights)
+        self.history_header: dict[str, Any] | None = seed_log.header(model, seed, config, self._scales)
+        # The centre, dense noise's working copy, and the two float32 moments of a typical optimiser.
+        self.weight_copies = 1 + (config.rank == 0) + (4 if config.optimizer else 0)
+
+    def init(self, params: Params) -> ESState:
+        return self._updater.init(params)
+
+    def step(self, state: ESState, generation: int, play: Play) -> tuple[ESState, StepReport]:
+        config = self._config
+        sigma = schedules.sigma_at(generation, self._generations, config)
+        key = stream_key(self._seed, Stream.NOISE, generation)
+        played = play(NoisyPopulation(state.params, self._scales, key, sigma, config))
+
+        fitness = shaping.fitness(np.array([[episode.total_reward for episode in member] for member in played]))
+        # At σ = 0 all members are one policy, and any difference between them says nothing about the noise.
+        weights = shaping.member_weights(fitness, config.shaping) * (sigma > 0)
+        informative = self._updater.coefficients(weights) != 0
+        if not informative.any() and sigma > 0:
+            logging.log_first_n(
+                logging.WARNING,
+                "Step %d made no update: the rewards were tied (mean %.4g), so no direction is better than "
+                "another. If es/tied_populations stays high, raise σ or give partial rewards.",
+                3,
+                generation + 1,
+                np.nanmean(fitness),
+            )
+        state = self._updater.apply(state, generation, weights)
+        metrics = {
+            "es/sigma": sigma,
+            "es/reward_std": float(np.nanstd(fitness)),
+            "es/tied_pairs": float(1 - informative.mean()),
+            "es/tied_populations": int(state.tied) / (generation + 1),
+        }
+        episodes = [episode for member in played for episode in member]
+        return state, StepReport(episodes, metrics, seed_log.record(generation, sigma, fitness, weights))

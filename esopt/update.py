@@ -1,0 +1,121 @@
+"""The ES update, a function of the member weights alone, so that a seed log can repeat it.
+
+With G members of weight w_i and unit noise e_i, and for a tensor of scale s:
+
+    direction = sum_i w_i e_i / G
+    tensor += s * step_size * direction - decay_to_start * (tensor - start)
+
+This is Agentic ESOpt's rule, with no division by σ. An optax optimiser takes the place of the product with
+the step size, and sees each tensor in units of s.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from esopt import noise
+from esopt.config import ESConfig
+from esopt.models.decoder import Params
+from esopt.models.errors import UserError, did_you_mean
+from esopt.rl.seeds import Stream, stream_key
+
+
+class ESState(NamedTuple):
+    params: Params  # The centre.
+    optimizer: optax.OptState  # Empty for the stateless update.
+    tied: jax.Array  # [] int32, generations so far that gave no signal.
+
+
+def round_stochastically(value: jax.Array, key: jax.Array) -> jax.Array:
+    """float32 to bfloat16 without bias, so that updates far below bfloat16's spacing add up."""
+    bits = jax.lax.bitcast_convert_type(value, jnp.uint32) + jax.random.bits(key, value.shape, jnp.uint16)
+    return jax.lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
+
+
+@functools.partial(jax.jit, donate_argnames="tensor")
+def _move(
+    tensor: jax.Array, delta: jax.Array, size: float, start: jax.Array | None, decay: float, key: jax.Array, name: jax.Array
+) -> jax.Array:
+    value = tensor.astype(jnp.float32)
+    change = size * delta if start is None else size * delta - decay * (value - start.astype(jnp.float32))
+    if tensor.dtype == jnp.bfloat16:
+        return round_stochastically(value + change, noise.tensor_key(key, name))
+    return value + change
+
+
+_direction = jax.jit(noise.weighted_sum, static_argnames=("shape", "rank"))
+
+
+def _make_optimizer(config: ESConfig) -> optax.GradientTransformation | None:
+    if config.optimizer is None:
+        return None
+    if not hasattr(optax, config.optimizer.lower()):
+        hint = did_you_mean(config.optimizer, optax.__all__)
+        raise UserError(f"es.optimizer: optax has no {config.optimizer!r}.{hint} Try sgd, adam or adamw.")
+    try:
+        optimizer = getattr(optax, config.optimizer.lower())(learning_rate=config.step_size, **config.optimizer_args)
+        probe = {"tensor": jnp.ones(2)}
+        jax.eval_shape(lambda: optimizer.update(probe, optimizer.init(probe), probe))
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"es.optimizer: optax.{config.optimizer} does not work here ({error}). It must take a learning_rate "
+            "and need only gradients; check es.optimizer_args too."
+        ) from error
+    return optimizer
+
+
+class Updater:
+    """`scales` names the tensors that are trained. `start` is read, a tensor at a time, only for the decay."""
+
+    def __init__(self, config: ESConfig, seed: int, scales: Mapping[str, float], start: Mapping[str, np.ndarray]) -> None:
+        self._config, self._seed, self._scales, self._start = config, seed, scales, start
+        self._optimizer = _make_optimizer(config)
+        self._optimise = jax.jit(self._optimise_all, donate_argnames=("directions", "state"))
+
+    def init(self, params: Params) -> ESState:
+        if self._optimizer is None:
+            return ESState(params, (), jnp.int32(0))
+        # Copied, because an optimiser may put one array in two places and donation needs them apart.
+        return ESState(params, jax.tree.map(jnp.copy, self._optimizer.init(self._in_units(params))), jnp.int32(0))
+
+    def coefficients(self, weights: np.ndarray) -> np.ndarray:
+        """What each pair's noise counts in the direction, from the members' `weights` [G]."""
+        pairs, signs = noise.pairs_and_signs(np.arange(len(weights)), self._config.antithetic)
+        return (np.bincount(pairs, signs * weights) / len(weights)).astype(np.float32)
+
+    def apply(self, state: ESState, generation: int, weights: np.ndarray) -> ESState:
+        """Consumes `state`. Without a signal nothing moves: no decay, and no step on old momentum."""
+        config, coefficients = self._config, self.coefficients(weights)
+        if not coefficients.any():
+            return state._replace(tied=state.tied + 1)
+        noise_key = stream_key(self._seed, Stream.NOISE, generation)
+        rounding_key = stream_key(self._seed, Stream.ROUNDING, generation)
+        params = dict(state.params)
+
+        def direction(name: str) -> jax.Array:
+            return _direction(noise_key, noise.name_words(name), coefficients, params[name].shape, config.rank)
+
+        deltas, optimizer_state = None, state.optimizer
+        if self._optimizer is not None:
+            directions = {name: direction(name) for name in self._scales}
+            deltas, optimizer_state = self._optimise(directions, optimizer_state, params)
+        for name, scale in self._scales.items():
+            delta, size = (direction(name), scale * config.step_size) if deltas is None else (deltas.pop(name), scale)
+            start = self._start[name] if config.decay_to_start else None
+            moved = _move(params[name], delta, size, start, config.decay_to_start, rounding_key, noise.name_words(name))
+            # Waiting keeps one tensor's direction in memory, where running ahead would keep many.
+            params[name] = moved.block_until_ready()
+        return ESState(params, optimizer_state, state.tied)
+
+    def _in_units(self, params: Params) -> Params:
+        return {name: params[name].astype(jnp.float32) / scale for name, scale in self._scales.items()}
+
+    def _optimise_all(self, directions: Params, state: optax.OptState, params: Params) -> tuple[Any, optax.OptState]:
+        assert self._optimizer is not None
+        descent = jax.tree.map(jnp.negative, directions)  # We maximise; optax minimises.
+        return self._optimizer.update(descent, state, self._in_units(params))

@@ -1,0 +1,1 @@
+"""Configs, the training loop, work directories, reports and benchmarks."""

@@ -1,0 +1,80 @@
+"""Orbax checkpoints. A step's folder gets its final name only once it is whole."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from orbax.checkpoint import v1 as ocp
+
+from esopt.models import decoder
+from esopt.models.architecture import Architecture
+from esopt.models.errors import UserError, writing_to
+
+
+def saved_steps(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def _parts(state: Any) -> dict[str, Any]:
+    """The weights apart from the rest, so that they load without knowing the algorithm."""
+    rest = jax.tree.leaves(state._replace(params=None))
+    return {"params": state.params, "algorithm": {str(index): leaf for index, leaf in enumerate(rest)}}
+
+
+def save(folder: Path, step: int, state: Any, metrics: dict[str, float], keep: int) -> None:
+    """`metrics` are those of the step's training, for a resume that finds its row of the log unwritten."""
+    context = ocp.Context()
+    context.array.saving.use_compression = False  # Weights hardly compress.
+    with writing_to(folder), context:
+        try:
+            _remove_unfinished(folder)
+            ocp.save_checkpointables(folder / str(step), _parts(state), custom_metadata={"metrics": metrics})
+            for old in saved_steps(folder)[:-keep]:
+                (folder / str(old)).rename(folder / f"{old}.deleted-tmp")  # Never half deleted under its name.
+        finally:
+            _remove_unfinished(folder)
+
+
+def _remove_unfinished(folder: Path) -> None:
+    for path in folder.glob("*-tmp"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def restore(folder: Path, step: int, like: Any) -> tuple[Any, dict[str, float]]:
+    """The state and metrics that `save` was given. `like` gives the state's structure, shapes and types."""
+    with _reading(folder / str(step)) as path:
+        parts = _load(path, _parts(like))
+        metrics = ocp.checkpointables_metadata(path).custom_metadata["metrics"]  # type: ignore[index,call-overload]
+    leaves = [parts["algorithm"][str(index)] for index in range(len(parts["algorithm"]))]
+    rest = jax.tree.unflatten(jax.tree.structure(like._replace(params=None)), leaves)
+    return rest._replace(params=parts["params"]), metrics
+
+
+def abstract_params(architecture: Architecture, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in decoder.parameter_shapes(architecture).items()}
+
+
+def restore_params(folder: Path, step: int, architecture: Architecture, dtype: str) -> decoder.Params:
+    with _reading(folder / str(step)) as path:
+        return _load(path, {"params": abstract_params(architecture, dtype)})["params"]
+
+
+def _load(path: Path, parts: dict[str, Any]) -> dict[str, Any]:
+    # With a sharding of our own, the devices that saved the checkpoint do not matter.
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    target = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=here), parts)
+    return ocp.load_checkpointables(path, target)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except Exception as error:  # Orbax and TensorStore report damage with many types.
+        raise UserError(
+            f"The checkpoint {path} cannot be read ({str(error).partition(chr(10))[0][:200]}). Move that folder "
+            "away to fall back on the one before it, or rebuild the weights with `esopt replay`."
+        ) from error

@@ -1,0 +1,65 @@
+"""From a work directory to a Hugging Face folder, through its checkpoint or through its seed log."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from absl import logging
+
+from esopt.experiments import checkpoints, jsonl, manifest
+from esopt.experiments.workdir import Workdir
+from esopt.models.config import ModelConfig
+from esopt.models.decoder import Params
+from esopt.models.errors import UserError
+from esopt.models.export import check_destination, save_model
+from esopt.models.pretrained import Pretrained
+from esopt.seed_log import SeedLog
+
+
+def trained_model(workdir: Workdir, config: ModelConfig, step: int | None) -> tuple[Pretrained, Params]:
+    """The run's model and its weights at `step`, by default the newest. The base model is not needed."""
+    saved = checkpoints.saved_steps(workdir.checkpoints)
+    if not saved:
+        raise UserError(f"{workdir.path} has no checkpoint yet. Train further, or use `esopt replay`.")
+    if step is not None and step not in saved:
+        raise UserError(
+            f"{workdir.path} has checkpoints of steps {saved}, not of {step}. `esopt replay --step` rebuilds any step."
+        )
+    step = saved[-1] if step is None else step
+    logging.warning("Using the checkpoint of step %d.", step)
+    model = Pretrained(config, workdir.model_files)
+    return model, checkpoints.restore_params(workdir.checkpoints, step, model.architecture, config.dtype)
+
+
+def export(
+    workdir: str | os.PathLike[str], out: str | os.PathLike[str], *, dtype: str = "float32", step: int | None = None
+) -> Path:
+    """Writes the checkpoint of `step`, by default the newest, as a Hugging Face folder with its tokenizer."""
+    run, out = Workdir(workdir), Path(out).expanduser()
+    check_destination(out, dtype)
+    model, params = trained_model(run, manifest.stored_config(manifest.read(run)).model, step)
+    save_model(params, model.folder, out, dtype)
+    return out
+
+
+def replay(
+    workdir: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    dtype: str = "float32",
+    step: int | None = None,
+    model: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Like `export`, but from the base weights and `history.jsonl` alone. `model` finds a base that has moved."""
+    history, out = Workdir(workdir).history, Path(out).expanduser()
+    check_destination(out, dtype)
+    if not history.exists():
+        raise UserError(f"There is no seed log at {history}. Give the --workdir of an ES run.")
+    log = SeedLog.parse(jsonl.read(history), str(history))
+    step = len(log.weights) if step is None else step
+    if not 0 <= step <= len(log.weights):
+        raise UserError(f"--step must be 0 to {len(log.weights)}, the last step in {history}; not {step}.")
+    base = Pretrained.find(log.model if model is None else dataclasses.replace(log.model, name=os.fspath(model), revision=None))
+    logging.warning("Replaying %d steps on %s.", step, base.address)
+    save_model(log.replay(base, step), base.folder, out, dtype)
+    return out

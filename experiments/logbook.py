@@ -1,0 +1,91 @@
+"""What a run writes as it goes: metrics, the algorithm's history, transcripts and TensorBoard events."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from esopt.experiments import jsonl
+from esopt.experiments.workdir import Workdir
+from esopt.models.errors import UserError, writing_to
+from esopt.rl.trajectory import Trajectory
+
+
+def transcript(step: int, episode: Trajectory) -> dict[str, Any]:
+    turns = itertools.zip_longest(episode.observations[: len(episode.replies)], episode.replies, episode.rewards.tolist())
+    return {
+        "step": step,
+        "task_seed": episode.task_seed,
+        "reward": None if episode.error else episode.total_reward,
+        "success": episode.success and not episode.error,
+        "outcome": episode.outcome,
+        "error": episode.error,
+        "turns": [{"observation": seen, "reply": reply, "reward": reward} for seen, reply, reward in turns],
+    }
+
+
+def _as_markdown(record: dict[str, Any]) -> str:
+    """An indented block, which no text inside it can end, so markup in a transcript stays text."""
+    turns = (f"> {turn['observation']}\n< {turn['reply']}" for turn in record["turns"])
+    text = "\n".join([f"task {record['task_seed']}, reward {record['reward']}, {record['outcome']}", *turns])
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+class Logbook:
+    """Opening it at `step` drops whatever was logged after that step, which the run will now do again."""
+
+    def __init__(self, workdir: Workdir, step: int, history_header: dict[str, Any] | None) -> None:
+        self._workdir = workdir
+        rows = [row for row in jsonl.read(workdir.metrics) if row.get("step", 0) <= step]
+        self.last_row = rows[-1] if rows and rows[-1].get("step") == step else None
+        finished = step if self.last_row else step - 1
+        transcripts = [row for row in jsonl.read(workdir.episodes) if row.get("step", 0) <= finished]
+        if history_header is not None:
+            history = jsonl.read(workdir.history)[: step + 1] or [history_header]
+            if len(history) <= step:
+                raise UserError(
+                    f"{workdir.history} ends before step {step}, where the run resumes, so it could not be "
+                    "replayed. Restore the file from a copy, or export the run and start a new one from that."
+                )
+            jsonl.rewrite(workdir.history, history)
+        jsonl.rewrite(workdir.metrics, rows)
+        jsonl.rewrite(workdir.episodes, transcripts)
+
+        # Events are written again from the logs, so that TensorBoard shows no step twice.
+        stale = list(workdir.tensorboard.glob("events.out.tfevents.*.esopt"))
+        self._events = workdir.tensorboard / f"events.out.tfevents.{time.time_ns()}.esopt"
+        self._write_events([event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")])
+        by_step = {key: list(group) for key, group in itertools.groupby(transcripts, lambda row: row.get("step"))}
+        self._write_events([_event(row, by_step.get(row["step"], [])) for row in rows])
+        for path in stale:
+            path.unlink()
+
+    def add_history(self, record: dict[str, Any]) -> None:
+        jsonl.append(self._workdir.history, [record])
+
+    def finish_step(self, row: dict[str, float], episodes: Sequence[Trajectory]) -> None:
+        transcripts = [transcript(int(row["step"]), episode) for episode in episodes]
+        if transcripts:
+            jsonl.append(self._workdir.episodes, transcripts)
+        self._write_events([_event(row, transcripts)])
+        jsonl.append(self._workdir.metrics, [row])  # Last, since this row marks the step as finished.
+        self.last_row = row
+
+    def _write_events(self, events: Sequence[event_pb2.Event]) -> None:
+        # Not through TensorBoard's own writer, whose thread would swallow a full disk.
+        with writing_to(self._events):
+            self._events.parent.mkdir(exist_ok=True)
+            with self._events.open("ab") as file:
+                for event in events:
+                    RecordWriter(file).write(event.SerializeToString())
+
+
+def _event(row: dict[str, Any], transcripts: Sequence[dict[str, Any]]) -> event_pb2.Event:
+    values = [summary_pb2.Summary.Value(tag=name, simple_value=value) for name, value in row.items() if name != "step"]
+    for index, record in enumerate(transcripts):
+        values += text_pb(f"transcripts/{index}", _as_markdown(record).encode(errors="replace")).value
+    return event_pb2.Event(wall_time=time.time(), step=row["step"], summary=summary_pb2.Summary(value=values))

@@ -1,0 +1,111 @@
+"""`config.json`: the settings and inputs of a run, and the check that a resume has the same."""
+
+import hashlib
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+from absl import logging
+
+import esopt
+from esopt.experiments import jsonl
+from esopt.experiments.config import Config, as_dict, fields
+from esopt.experiments.overrides import override
+from esopt.experiments.workdir import Workdir
+from esopt.models.errors import UserError
+from esopt.models.pretrained import Pretrained
+from esopt.rl.text_files import read_text
+
+FORMAT, VERSION = "esopt-run", 1
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+_TASK_FILES = ("env.train_file", "env.eval_file")
+
+
+def _as_json(config: Config) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(as_dict(config)))
+    except TypeError as error:
+        raise UserError(f"The config cannot be saved: {error}. Put only JSON values in fields such as env.args.") from error
+
+
+def _digest(path: str | None) -> str | None:
+    if path is None or not (file := Path(path).expanduser()).is_file():
+        return None
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def describe(config: Config, model: Pretrained, chunk_size: int) -> dict[str, Any]:
+    settings = _as_json(config)
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "config": settings,
+        "model_revision": model.revision,
+        # Digests of what the fields name. If one differs, it is another run.
+        "inputs": {"model.name": model.weights.fingerprint()} | {name: _digest(settings[name]) for name in _TASK_FILES},
+        # If one of these differs, a resume may no longer match an unbroken run bit for bit.
+        "conditions": {
+            "esopt-jax": esopt.__version__,
+            **{name: importlib.metadata.version(name) for name in _LIBRARIES},
+            "device": jax.devices()[0].device_kind,
+            "chunk size": chunk_size,
+            "environment's source": _digest(config.env.name.rpartition(":")[0]),
+        },
+    }
+
+
+def write(workdir: Workdir, manifest: dict[str, Any]) -> None:
+    jsonl.replace_file(workdir.config, json.dumps(manifest, indent=2) + "\n")
+
+
+def read(workdir: Workdir) -> dict[str, Any]:
+    if not workdir.config.exists():
+        raise UserError(f"{workdir.path} holds no run: it has no config.json. Give the --workdir of an `esopt train`.")
+    try:
+        manifest = json.loads(read_text(workdir.config))
+    except ValueError as error:
+        raise UserError(f"{workdir.config} is not valid JSON ({error}). Restore it from a copy.") from error
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise UserError(f"{workdir.config} was not written by `esopt train`. Choose another --workdir.")
+    if manifest.get("version") != VERSION:
+        raise UserError(
+            f"{workdir.config} has format version {manifest.get('version')}; this release reads {VERSION}. "
+            "Upgrade esopt-jax."
+        )
+    for section in ("config", "inputs", "conditions"):
+        if not isinstance(manifest.get(section), dict):
+            raise UserError(f"{workdir.config} lacks its {section!r} section. Restore it from a copy.")
+    return manifest
+
+
+def stored_config(manifest: dict[str, Any]) -> Config:
+    return override(Config(), manifest["config"])
+
+
+def check_settings(workdir: Workdir, manifest: dict[str, Any], config: Config) -> None:
+    before, now = _as_json(stored_config(manifest)), _as_json(config)
+    changed = [
+        f"{name} was {json.dumps(before[name])} and is now {json.dumps(now[name])}"
+        for name, field, _ in fields(config)
+        if before[name] != now[name] and not field.metadata["resumable"]
+    ]
+    if changed:
+        raise UserError(
+            f"Cannot resume the run in {workdir.path}: {'; '.join(changed)}. "
+            "Use the original settings, or choose a new --workdir."
+        )
+
+
+def check_inputs(workdir: Workdir, before: dict[str, Any], now: dict[str, Any]) -> None:
+    for name, digest in now["inputs"].items():
+        if before["inputs"].get(name) != digest:
+            raise UserError(
+                f"Cannot resume the run in {workdir.path}: the contents of {name} ({now['config'][name]}) are not "
+                f"those that it began with ({before['config'].get(name)}). Restore them, or choose a new --workdir."
+            )
+    for name, value in now["conditions"].items():
+        if before["conditions"].get(name) != value:
+            logging.warning("The %s changed since the run began, so it may not match an unbroken run exactly.", name if name not in _LIBRARIES else f"version of {name}")

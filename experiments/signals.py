@@ -1,0 +1,33 @@
+"""Turns SIGTERM and Ctrl-C into a request to stop once the step is saved."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+
+
+class Stopped(KeyboardInterrupt):
+    """Training stopped for a signal, after saving. The same call continues it."""
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    requested = threading.Event()
+
+    def handle(number: int, _frame: object) -> None:
+        if requested.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        requested.set()
+        # Not through sys.stderr, in the middle of whose write the signal may have come.
+        with contextlib.suppress(OSError):
+            os.write(2, b"\nStopping once this step is saved. Ctrl-C stops at once.\n")
+
+    # Only the main thread may set handlers.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)

@@ -1,0 +1,92 @@
+"""Opens a run, new or resumed. Everything that can be refused is checked before anything is written."""
+
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from absl import logging
+
+from esopt.experiments import checkpoints, engines, manifest
+from esopt.experiments.config import Config
+from esopt.experiments.logbook import Logbook
+from esopt.experiments.workdir import Workdir
+from esopt.models import export
+from esopt.models.errors import writing_to
+from esopt.models.pretrained import Pretrained
+from esopt.rl.algorithm import Algorithm
+from esopt.rl.engine import TextEngine
+from esopt.strategy import EvolutionStrategy
+
+
+@dataclasses.dataclass
+class Run:
+    config: Config
+    workdir: Workdir
+    model: Pretrained
+    algorithm: Algorithm
+    train_engine: TextEngine
+    eval_engine: TextEngine
+    logbook: Logbook
+    step: int  # Updates made so far.
+    state: Any  # The algorithm's, after `step` updates.
+    metrics: dict[str, float]  # Of the last update.
+
+
+def _make_algorithm(config: Config, model: Pretrained) -> Algorithm:
+    return EvolutionStrategy(model, config.es, config.seed, config.steps)
+
+
+@contextlib.contextmanager
+def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(workdir.claim())
+        stored = manifest.read(workdir) if workdir.config.exists() else None
+        if stored:
+            manifest.check_settings(workdir, stored, config)
+        train_pool = stack.enter_context(engines.open_pool(config, "train"))
+        eval_pool = stack.enter_context(engines.open_pool(config, "eval"))
+        model = _find_model(config, stored)
+        algorithm = _make_algorithm(config, model)
+        train_engine = engines.build_engine(config, "train", train_pool, model, algorithm.weight_copies)
+        eval_engine = engines.build_engine(config, "eval", eval_pool, model, algorithm.weight_copies)
+        described = manifest.describe(config, model, train_engine.chunk_size)
+        if stored:
+            manifest.check_inputs(workdir, stored, described)
+
+        step, state, metrics = _latest_state(workdir, model, algorithm)
+        if not stored:
+            manifest.write(workdir, described)
+        _keep_model_files(workdir, model)
+        logbook = Logbook(workdir, step, algorithm.history_header)
+        yield Run(config, workdir, model, algorithm, train_engine, eval_engine, logbook, step, state, metrics)
+
+
+def _find_model(config: Config, stored: dict[str, Any] | None) -> Pretrained:
+    revision = config.model.revision
+    if stored and stored["config"].get("model.name") == config.model.name:
+        revision = stored.get("model_revision") or revision  # The branch on the hub may have moved on.
+    return Pretrained.find(dataclasses.replace(config.model, revision=revision))
+
+
+def _latest_state(workdir: Workdir, model: Pretrained, algorithm: Algorithm) -> tuple[int, Any, dict[str, float]]:
+    steps = checkpoints.saved_steps(workdir.checkpoints)
+    if not steps:
+        return 0, algorithm.init(model.weights.load()), {}
+    logging.warning("Resuming %s from step %d.", workdir.path, steps[-1])
+    like = jax.eval_shape(algorithm.init, checkpoints.abstract_params(model.architecture, model.config.dtype))
+    return steps[-1], *checkpoints.restore(workdir.checkpoints, steps[-1], like)
+
+
+def _keep_model_files(workdir: Workdir, model: Pretrained) -> None:
+    if not workdir.model_files.exists():
+        staged = workdir.path / ".model_files.tmp"
+        with writing_to(workdir.model_files):
+            try:
+                staged.mkdir(exist_ok=True)
+                export.copy_side_files(model.folder, staged)
+                staged.rename(workdir.model_files)
+            finally:
+                shutil.rmtree(staged, ignore_errors=True)

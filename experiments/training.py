@@ -1,0 +1,111 @@
+"""The one training loop. It knows no algorithm by name."""
+
+import functools
+import math
+import os
+import sys
+import time
+from collections.abc import Mapping
+
+import numpy as np
+import tqdm
+
+from esopt.experiments import checkpoints, engines, report, signals
+from esopt.experiments.config import Config
+from esopt.experiments.presets import load_config
+from esopt.experiments.startup import Run, open_run
+from esopt.experiments.workdir import Workdir
+from esopt.models.decoder import Params
+from esopt.models.errors import UserError
+from esopt.rl import seeds, trajectory
+
+
+def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, float]:
+    """Trains in `workdir`, or resumes the run that is there, and returns the last step's metrics.
+
+    On SIGTERM or Ctrl-C it finishes the step, saves, and raises a KeyboardInterrupt.
+    """
+    with open_run(load_config(config), Workdir(workdir)) as run, signals.stop_requests() as stop:
+        steps = run.config.steps
+        with tqdm.tqdm(total=steps, initial=run.step, unit="step", dynamic_ncols=True) as bar:
+            if run.logbook.last_row is None:
+                _finish_step(run)
+            while run.step < steps and not stop.is_set():
+                bar.unpause()
+                _update(run)
+                _finish_step(run)
+                bar.set_postfix(reward=f"{run.metrics['train/reward']:.3f}", refresh=False)
+                bar.update()
+        _save(run)
+        report.write(run.workdir)
+        if run.step < steps:
+            raise signals.Stopped(f"Stopped and saved at step {run.step} of {steps}. The same command continues.")
+        assert run.logbook.last_row is not None
+        return run.logbook.last_row
+
+
+def _update(run: Run) -> None:
+    config, started = run.config, time.perf_counter()
+    play = functools.partial(
+        run.train_engine.run,
+        seeds=seeds.training_tasks(config.seed, run.step, config.tasks_per_step),
+        key=seeds.stream_key(config.seed, seeds.Stream.TRAINING_SAMPLES, run.step),
+    )
+    try:
+        run.state, result = run.algorithm.step(run.state, run.step, play)
+    except UserError:
+        _save_after_failure(run)
+        raise
+    run.step += 1
+    run.metrics = {
+        **{f"train/{name}": value for name, value in trajectory.summarise(result.episodes).items()},
+        **result.metrics,
+        "time/step_seconds": time.perf_counter() - started,
+    }
+    if result.history is not None:
+        run.logbook.add_history(result.history)
+    if _is_due(run.step, config.checkpoint_every):
+        _save(run)
+
+
+def _finish_step(run: Run) -> None:
+    """Evaluates if that is due, and writes the step's row."""
+    config = run.config
+    row, episodes = {"step": run.step, **run.metrics}, []
+    if run.step in (0, config.steps) or _is_due(run.step, config.eval_every):
+        started = time.perf_counter()
+        try:
+            scores, episodes = engines.run_evaluation(config, run.eval_engine, run.state.params)
+        except UserError:
+            _save_after_failure(run)
+            raise
+        row |= scores | _distance(run.state.params, run.model.weights)
+        row["time/eval_seconds"] = time.perf_counter() - started
+        summary = f"step {run.step}: held-out success {scores['eval/success']:.1%}, reward {scores['eval/reward']:.3f}"
+        tqdm.tqdm.write(summary, file=sys.stderr)
+    run.logbook.finish_step(row, episodes[: config.transcripts])
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _save(run: Run) -> None:
+    if run.step not in checkpoints.saved_steps(run.workdir.checkpoints):
+        checkpoints.save(run.workdir.checkpoints, run.step, run.state, run.metrics, run.config.keep_checkpoints)
+
+
+def _save_after_failure(run: Run) -> None:
+    """Keeps the finished steps when an environment fails, unless a half-done update has consumed them."""
+    if run.step > 0 and not any(tensor.is_deleted() for tensor in run.state.params.values()):
+        _save(run)
+
+
+def _distance(params: Params, start: Mapping[str, np.ndarray]) -> dict[str, float]:
+    """The L2 distance over all tensors. `start` is read from disk, one tensor at a time."""
+    moved = norm = 0.0
+    for name, stored in start.items():
+        original = stored.astype(np.float32, copy=False)
+        moved += np.square(np.array(params[name], np.float32) - original).sum(dtype=np.float64)
+        norm += np.square(original).sum(dtype=np.float64)
+    return {"weights/distance": math.sqrt(moved), "weights/relative_distance": math.sqrt(moved / norm)}

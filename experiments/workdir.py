@@ -1,0 +1,92 @@
+"""A run's folder: where its files are, and who may write there."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from esopt.models.errors import UserError, writing_to
+
+
+class Workdir:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if "://" in os.fspath(path):
+            raise UserError(f"--workdir={path} is a URL. Name a folder on a local or mounted disk.")
+        self.path = Path(path).expanduser().resolve()
+        self.config = self.path / "config.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.history = self.path / "history.jsonl"
+        self.episodes = self.path / "episodes.jsonl"
+        self.report = self.path / "report.html"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = self.path / "checkpoints"
+        self.model_files = self.path / "model_files"  # Config and tokenizer, so that export needs no base model.
+        self._lock = self.path / ".lock"
+
+    @property
+    def _contents(self) -> list[Path]:
+        return [
+            self.metrics,
+            self.history,
+            self.episodes,
+            self.report,
+            self.tensorboard,
+            self.checkpoints,
+            self.model_files,
+            self.config,  # Last, so that a folder which is half cleared is still known as ours.
+        ]
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Sole use of the folder. The system frees the lock when the process ends, however it ends.
+
+        A new run that is refused before its first update leaves nothing behind.
+        """
+        created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        had_lock_file = self._lock.exists()
+        lock = filelock.FileLock(self._lock, timeout=0)
+        with writing_to(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout as error:
+                raise UserError(
+                    f"Another process is training in {self.path}. Wait for it, stop it, or choose another --workdir."
+                ) from error
+        is_new = False
+        try:
+            is_new = self._is_new()
+            yield
+        except UserError:
+            if is_new and not any(self.checkpoints.glob("[0-9]*")) and self._logged_steps() <= 1:
+                self._clear()
+            if not had_lock_file:
+                self._lock.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # Folders that are not empty stay.
+                for folder in created:
+                    folder.rmdir()
+            raise
+        finally:
+            lock.release()
+
+    def _is_new(self) -> bool:
+        found = [path for path in self._contents if path.exists()]
+        if found and self.config not in found:
+            raise UserError(
+                f"{self.path} has no config.json, yet it holds {found[0].name}, which a new run would "
+                "overwrite. Choose another --workdir."
+            )
+        return not found
+
+    def _logged_steps(self) -> int:
+        return self.metrics.read_bytes().count(b"\n") if self.metrics.exists() else 0
+
+    def _clear(self) -> None:
+        for path in self._contents:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)

@@ -1,0 +1,77 @@
+"""A command's absl flags. They are kept out of the global FLAGS, which belong to the user's program."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+from esopt.experiments import overrides
+from esopt.experiments.config import Config, fields
+from esopt.launch.commands import Command
+from esopt.models.errors import UserError, did_you_mean
+
+_FIELD_PREFIX = "config."
+_HELP = {
+    "config": "A preset (see `esopt configs`), or a .py file that defines get_config().",
+    "workdir": "The run's folder.",
+    "out": "A new or empty folder.",
+    "dtype": "float32 (the default) or bfloat16.",
+    "step": "Which step's weights. By default the newest.",
+    "model": "A hub id or a folder.",
+    "prompt": "The user's message.",
+    "max_new_tokens": "The longest reply. By default 64.",
+    "repeats": "Timed runs after the warm-up. By default 3.",
+}
+_INTEGERS = ("step", "max_new_tokens", "repeats")
+
+
+def usage(name: str, command: Command) -> str:
+    own = [*command.required, *command.optional]
+    words = [f"--{flag}={flag.upper()}" if flag in command.required else f"[--{flag}={flag.upper()}]" for flag in own]
+    lines = [f"  --{flag:16} {_HELP[flag]}" for flag in own]
+    if "config" in own:
+        words.append("[--config.FIELD=VALUE ...]")
+        lines.append(f"  --{'config.FIELD':16} Overrides a field; `esopt configs PRESET` lists them.")
+    first = " ".join(filter(None, ["usage: esopt", name, command.argument, *words]))
+    return "\n".join([first, "", command.summary, "", *lines]).rstrip()
+
+
+def _define(command: Command) -> flags.FlagValues:
+    values = flags.FlagValues()
+    for name in (*command.required, *command.optional):
+        define: Any = flags.DEFINE_integer if name in _INTEGERS else flags.DEFINE_string
+        define(name, None, _HELP[name], flag_values=values)
+    if "config" in values:
+        for name, field, _ in fields(Config()):
+            define = flags.DEFINE_boolean if field.type is bool else flags.DEFINE_string
+            define(_FIELD_PREFIX + name, None, field.metadata["help"], flag_values=values)
+    return values
+
+
+def parse(name: str, command: Command, argv: Sequence[str]) -> dict[str, Any]:
+    """The keyword arguments of `command.run`."""
+    values, see_help = _define(command), f"See `esopt {name} --help`."
+    try:
+        _, *words = values([name, *argv])
+    except flags.UnrecognizedFlagError as error:
+        if "config" in values and error.flagname.startswith(_FIELD_PREFIX):
+            raise overrides.unknown_field(error.flagname.removeprefix(_FIELD_PREFIX)) from error
+        hint = did_you_mean(f"--{error.flagname}", (f"--{flag}" for flag in values))
+        raise UserError(f"`esopt {name}` has no flag --{error.flagname}.{hint} {see_help}") from error
+    except (flags.Error, UnicodeError) as error:
+        raise UserError(f"{error}. {see_help}") from error
+
+    given = {flag: values[flag].value for flag in values if values[flag].present}
+    arguments = {flag: value for flag, value in given.items() if not flag.startswith(_FIELD_PREFIX)}
+    for flag in (*command.required, *arguments):
+        if arguments.get(flag, "") == "":
+            raise UserError(f"`esopt {name}` needs a value for --{flag}. {_HELP[flag]}")
+    if "config" in values:
+        arguments["overrides"] = {
+            flag.removeprefix(_FIELD_PREFIX): value for flag, value in given.items() if flag not in arguments
+        }
+    if command.argument and words:
+        arguments["argument"] = words.pop(0)
+    if words:
+        raise UserError(f"Unexpected argument {words[0]!r}. Flags are written --name=value. {see_help}")
+    return arguments

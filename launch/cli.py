@@ -1,0 +1,63 @@
+"""The `esopt` command. Results go to standard output, and everything else to standard error."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import esopt
+from esopt.experiments.signals import Stopped
+from esopt.launch import arguments
+from esopt.launch.commands import COMMANDS
+from esopt.models.errors import UserError, did_you_mean
+
+_HELP_FLAGS = {"-h", "--help", "--helpfull", "--helpshort"}
+
+
+def main() -> None:
+    _configure_process()
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(argv: Sequence[str]) -> int:
+    """Returns the exit status."""
+    try:
+        # Whatever an environment prints must not end up in the result.
+        with contextlib.redirect_stdout(sys.stderr):
+            result = _dispatch(argv)
+    except UserError as error:
+        print(f"esopt: {error}", file=sys.stderr)
+        return 1
+    except Stopped as stopped:
+        print(f"esopt: {stopped}", file=sys.stderr)
+        return 75  # EX_TEMPFAIL, which schedulers take as "run me again".
+    except KeyboardInterrupt:
+        print("esopt: Interrupted.", file=sys.stderr)
+        return 130
+    with contextlib.suppress(BrokenPipeError):
+        print(result, flush=True)
+    return 0
+
+
+def _dispatch(argv: Sequence[str]) -> str:
+    if not argv or argv[0] in (*_HELP_FLAGS, "help"):
+        listing = (f"  {name:10} {command.summary}" for name, command in COMMANDS.items())
+        return "\n".join(["usage: esopt COMMAND [FLAGS]", "", *listing, "", "`esopt COMMAND --help` lists its flags."])
+    name, *rest = argv
+    if name == "--version":
+        return f"esopt-jax {esopt.__version__}"
+    if name not in COMMANDS:
+        raise UserError(f"Unknown command {name!r}.{did_you_mean(name, COMMANDS)} Use one of {', '.join(COMMANDS)}.")
+    command = COMMANDS[name]
+    if _HELP_FLAGS.intersection(rest):
+        return arguments.usage(name, command)
+    return command.run(**arguments.parse(name, command, rest))
+
+
+def _configure_process() -> None:
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    # A deep model takes seconds to compile for each shape. JAX reads this when it is first imported.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "esopt" / "jax"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))

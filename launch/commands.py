@@ -1,0 +1,89 @@
+"""What each command does, and which flags it takes. Heavy imports wait until a command runs."""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import esopt
+from esopt.experiments.config import Config, fields
+from esopt.experiments.presets import PRESETS, load_config
+from esopt.models.errors import UserError
+
+
+class Command(NamedTuple):
+    run: Callable[..., str]  # Takes the flags that were given and returns what goes to standard output.
+    summary: str
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    argument: str | None = None  # A word after the command, as the usage line shows it.
+
+
+def _train(config: str, workdir: str, overrides: dict[str, Any]) -> str:
+    resolved = load_config(config, overrides)
+    return json.dumps(esopt.train(resolved, workdir))
+
+
+def _evaluate(overrides: dict[str, Any], config: str | None = None, workdir: str | None = None) -> str:
+    source: str | Config | None = config
+    if source is None:
+        if workdir is None:
+            raise UserError("`esopt eval` needs --config, --workdir or both.")
+        from esopt.experiments import manifest
+        from esopt.experiments.workdir import Workdir
+
+        source = manifest.stored_config(manifest.read(Workdir(workdir)))
+    resolved = load_config(source, overrides)
+    return json.dumps(esopt.evaluate(resolved, workdir))
+
+
+def _report(workdir: str) -> str:
+    from esopt.experiments import report
+    from esopt.experiments.workdir import Workdir
+
+    return str(report.write(Workdir(workdir)))
+
+
+def _configs(argument: str | None = None) -> str:
+    if argument is None:
+        return "\n".join(f"{name:14} {preset.summary}" for name, preset in PRESETS.items())
+    lines = []
+    for name, field, value in fields(load_config(argument)):
+        shown = value if isinstance(value, str) else json.dumps(value)
+        choices = f" One of {', '.join(field.metadata['choices'])}." if field.metadata["choices"] else ""
+        lines.append(f"--config.{name}={shown}\n    {field.metadata['help']}{choices}")
+    return "\n".join(lines)
+
+
+def _bench(argument: str | None = None, **flags: Any) -> str:
+    if argument != "es":
+        raise UserError("Name a benchmark. There is one: `esopt bench es`.")
+    from esopt.experiments.bench import es
+
+    return json.dumps(es.run(**flags))
+
+
+COMMANDS = {
+    "train": Command(_train, "Train, or resume the run in --workdir. Prints the last metrics.", ("config", "workdir")),
+    "eval": Command(_evaluate, "Evaluate a config's model or a run's checkpoint. Prints JSON.", (), ("config", "workdir")),
+    "export": Command(
+        lambda **flags: str(esopt.export(**flags)),
+        "Write a run's checkpoint as a Hugging Face folder.",
+        ("workdir", "out"),
+        ("dtype", "step"),
+    ),
+    "replay": Command(
+        lambda **flags: str(esopt.replay(**flags)),
+        "Rebuild that folder from the base weights and the seed log alone.",
+        ("workdir", "out"),
+        ("dtype", "step", "model"),
+    ),
+    "generate": Command(
+        lambda **flags: esopt.generate(**flags),
+        "Print a model's greedy reply to one message.",
+        ("model", "prompt"),
+        ("max_new_tokens", "dtype"),
+    ),
+    "report": Command(_report, "Write a run's report.html again, also while it trains.", ("workdir",)),
+    "configs": Command(_configs, "List the presets, or one preset's fields with their help.", argument="[PRESET]"),
+    "bench": Command(_bench, "Time one ES generation beside a PyTorch loop. Prints JSON.", (), ("model", "repeats"), "es"),
+}

@@ -1,0 +1,1 @@
+"""The Flax decoder, its sampler, and Hugging Face import and export."""

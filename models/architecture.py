@@ -1,0 +1,113 @@
+"""A decoder's dimensions, read from a Hugging Face `config.json` in its old or new spelling."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from esopt.models.errors import UserError
+
+FAMILIES = ("llama", "qwen2", "qwen3")
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama3Scaling:
+    """Llama 3's stretch of the slow rotary frequencies. The names are those of `config.json`."""
+
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    max_positions: int
+    norm_eps: float
+    rope_theta: float
+    rope_scaling: Llama3Scaling | None
+    tied_embeddings: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+
+
+def read_architecture(config: Mapping[str, Any], source: str) -> Architecture:
+    """Refuses whatever the decoder would compute differently from transformers. `source` is for messages."""
+    try:
+        unsupported = _unsupported_feature(config)
+        if unsupported:
+            raise UserError(
+                f"{source} has {unsupported}, which is not supported. Use an unquantised causal language "
+                f"model of type {', '.join(FAMILIES)}, with full attention and plain or Llama 3 RoPE."
+            )
+        return _architecture(config)
+    except KeyError as error:
+        raise UserError(f"The config.json of {source} lacks {error}. Restore the original file.") from error
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(
+            f"The config.json of {source} has a bad value ({error}). Restore the original file."
+        ) from error
+
+
+def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": config.get("rope_theta", 10_000.0),
+        "partial_rotary_factor": config.get("partial_rotary_factor", 1.0),
+        **given,
+    }
+
+
+def _unsupported_feature(config: Mapping[str, Any]) -> str | None:
+    if config.get("model_type") not in FAMILIES:
+        return f"the architecture {config.get('model_type')!r}"
+    if config.get("quantization_config"):
+        return "quantised weights"
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        return f"the activation {config['hidden_act']!r}"
+    rope = _rope(config)
+    if rope["rope_type"] not in ("default", "llama3"):
+        return f"RoPE scaling of type {rope['rope_type']!r}"
+    if rope["partial_rotary_factor"] not in (None, 1):
+        return "partial rotary embeddings"
+    slides = config.get("use_sliding_window") and config.get("max_window_layers", 28) < config["num_hidden_layers"]
+    if set(config.get("layer_types") or ()) - {"full_attention"} or slides:
+        return "sliding-window attention"
+    return None
+
+
+def _architecture(config: Mapping[str, Any]) -> Architecture:
+    family, rope = config["model_type"], _rope(config)
+    width, heads = int(config["hidden_size"]), int(config["num_attention_heads"])
+    scaling = None
+    if rope["rope_type"] == "llama3":
+        scaling = Llama3Scaling(*(float(rope[field.name]) for field in dataclasses.fields(Llama3Scaling)))
+    attention_bias = family != "qwen2" and bool(config.get("attention_bias"))
+    # Absent fields take the defaults that transformers gives each family.
+    return Architecture(
+        vocab_size=int(config["vocab_size"]),
+        width=width,
+        mlp_width=int(config["intermediate_size"]),
+        layers=int(config["num_hidden_layers"]),
+        heads=heads,
+        kv_heads=int(config.get("num_key_value_heads") or heads),
+        head_width=int(config.get("head_dim") or (128 if family == "qwen3" else width // heads)),
+        max_positions=int(config.get("max_position_embeddings", 2048 if family == "llama" else 32768)),
+        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        rope_theta=float(rope["rope_theta"]),
+        rope_scaling=scaling,
+        tied_embeddings=bool(config.get("tie_word_embeddings")),
+        qkv_bias=family == "qwen2" or attention_bias,
+        output_bias=attention_bias,
+        mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
+        qk_norm=family == "qwen3",
+    )

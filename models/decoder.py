@@ -1,0 +1,158 @@
+"""The decoder of the Llama, Qwen2 and Qwen3 families, as pure functions of flat parameters.
+
+Modules are named so that a parameter's path is its Hugging Face name. Matmuls run in the weights' type;
+the residual stream, norms and softmax stay in float32. Axes: P members, B rows, T tokens, D width,
+V vocabulary.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+from jax.typing import DTypeLike
+
+from esopt.models import attention
+from esopt.models.architecture import Architecture
+from esopt.models.layers import Dense, Embedding, LowRank, RMSNorm
+
+Params = dict[str, jax.Array]  # By Hugging Face name, in Hugging Face orientation.
+Perturbation = dict[str, LowRank | jax.Array]  # By the same names; a name that is absent is unperturbed.
+
+
+class Weights(NamedTuple):
+    """What a batch of members computes with."""
+
+    params: Params
+    perturbation: Perturbation | None = None
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return next(iter(self.params.values())).dtype
+
+
+class Cache(NamedTuple):
+    length: jax.Array  # [P, B] int32, tokens seen by each row.
+    layers: tuple[Any, ...]  # Each layer's own state. Outside it, all we know is that leaves are [P, B, ...].
+
+
+class MLP(nn.Module):
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        arch = self.architecture
+        gate = Dense(arch.mlp_width, arch.mlp_bias, name="gate_proj")(x)
+        up = Dense(arch.mlp_width, arch.mlp_bias, name="up_proj")(x)
+        return Dense(arch.width, arch.mlp_bias, name="down_proj")(jax.nn.silu(gate) * up)
+
+
+class Block(nn.Module):
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, x: jax.Array, positions: attention.Positions, state: Any) -> tuple[jax.Array, Any]:
+        arch = self.architecture
+        normed = RMSNorm(arch.norm_eps, name="input_layernorm")(x)
+        mixed, state = attention.Attention(arch, name="self_attn")(normed, positions, state)
+        x += mixed
+        return x + MLP(arch, name="mlp")(RMSNorm(arch.norm_eps, name="post_attention_layernorm")(x)), state
+
+
+class Blocks(nn.Module):
+    architecture: Architecture
+
+    @nn.compact
+    def __call__(self, x: jax.Array, valid: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        positions = attention.locate(self.architecture, cache.length, valid)
+        states = []
+        # Unrolled: a scan over stacked weights would copy each layer's weights at every token.
+        for index, state in enumerate(cache.layers):
+            x, state = Block(self.architecture, name=str(index))(x, positions, state)
+            states.append(state)
+        return x, Cache(cache.length + valid.sum(-1), tuple(states))
+
+
+class Backbone(nn.Module):
+    architecture: Architecture
+
+    def setup(self) -> None:
+        self.embed_tokens = Embedding(self.architecture.vocab_size, self.architecture.width)
+        self.layers = Blocks(self.architecture)
+        self.norm = RMSNorm(self.architecture.norm_eps)
+
+    def __call__(self, tokens: jax.Array, valid: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        x, cache = self.layers(self.embed_tokens(tokens), valid, cache)
+        return self.norm(x), cache
+
+
+class Decoder(nn.Module):
+    architecture: Architecture
+
+    def setup(self) -> None:
+        self.model = Backbone(self.architecture)
+        self.lm_head = Dense(self.architecture.vocab_size)
+
+    def hidden(self, tokens: jax.Array, valid: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        return self.model(tokens, valid, cache)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        tied = self.architecture.tied_embeddings
+        return self.model.embed_tokens.attend(hidden) if tied else self.lm_head(hidden)
+
+    def __call__(self, tokens: jax.Array, valid: jax.Array, cache: Cache) -> jax.Array:
+        return self.logits(self.hidden(tokens, valid, cache)[0])
+
+
+def _variables(weights: Weights) -> dict[str, Any]:
+    return {
+        "params": traverse_util.unflatten_dict(weights.params, sep="."),
+        "noise": traverse_util.unflatten_dict(weights.perturbation or {}, sep="."),
+    }
+
+
+def forward(
+    architecture: Architecture, weights: Weights, tokens: jax.Array, valid: jax.Array, cache: Cache
+) -> tuple[jax.Array, Cache]:
+    """Appends the `valid` `tokens` (both [P, B, T]) to `cache`; returns hidden states [P, B, T, D] with it."""
+    chex.assert_equal_shape([tokens, valid])
+    chex.assert_shape(tokens, (*cache.length.shape, None))
+    hidden, cache = Decoder(architecture).apply(_variables(weights), tokens, valid, cache, method="hidden")
+    return hidden, cache  # type: ignore[return-value]
+
+
+def logits(architecture: Architecture, weights: Weights, hidden: jax.Array) -> jax.Array:
+    """[P, ..., D] -> float32 [P, ..., V]. Apart from `forward`, so that only the needed positions pay."""
+    return Decoder(architecture).apply(_variables(weights), hidden, method="logits")  # type: ignore[return-value]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def empty_cache(architecture: Architecture, rows: tuple[int, int], capacity: int, dtype: DTypeLike) -> Cache:
+    """Room for `capacity` tokens in each of `rows` = (P, B)."""
+    layers = (attention.empty_key_values(architecture, rows, capacity, dtype) for _ in range(architecture.layers))
+    return Cache(jnp.zeros(rows, jnp.int32), tuple(layers))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4))
+def enlarge_cache(
+    architecture: Architecture, cache: Cache, rows: tuple[int, int], capacity: int, dtype: DTypeLike
+) -> Cache:
+    """A copy with more room. A cache of one row per member is repeated for all B rows."""
+
+    def fill(room: jax.Array, content: jax.Array) -> jax.Array:
+        content = jnp.broadcast_to(content, (*rows, *content.shape[2:]))
+        return jax.lax.dynamic_update_slice(room, content, (0,) * room.ndim)
+
+    return jax.tree.map(fill, empty_cache(architecture, rows, capacity, dtype), cache)
+
+
+@functools.cache
+def parameter_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    def initialise() -> Any:
+        tokens, cache = jnp.zeros((1, 1, 1), jnp.int32), empty_cache(architecture, (1, 1), 1, jnp.float32)
+        return Decoder(architecture).init(jax.random.key(0), tokens, tokens == 0, cache)["params"]
+
+    return {name: leaf.shape for name, leaf in traverse_util.flatten_dict(jax.eval_shape(initialise), sep=".").items()}

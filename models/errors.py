@@ -1,0 +1,40 @@
+"""The one exception for mistakes that a user can put right."""
+
+import contextlib
+import difflib
+import os
+from collections.abc import Iterable, Iterator
+
+# Safetensors and Orbax write from native code, and pass on the system's error only as text.
+_NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large")
+
+
+class UserError(Exception):
+    """Bad input. The message names the cause and the remedy, and is shown without a traceback."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that names the known word nearest to `word`; empty if none is."""
+    nearest = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+@contextlib.contextmanager
+def writing_to(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Reports a full disk or an unwritable `path` as a UserError."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = next((text for text in _NO_ROOM if text in str(error)), None)
+        if cause:
+            raise UserError(
+                f"The disk is full: cannot write to {path} ({cause}). What was saved before is intact. "
+                "Free some space and run the same command again."
+            ) from error
+        if isinstance(error, OSError):
+            raise UserError(
+                f"Cannot write to {path}: {error.strerror or error}. Choose a folder that you can write to."
+            ) from error
+        raise

@@ -1,0 +1,49 @@
+"""A pretrained model: its architecture, its tokenizer and its weights on disk."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+from esopt.models import hub
+from esopt.models.architecture import Architecture, read_architecture
+from esopt.models.chat import Chat
+from esopt.models.config import ModelConfig
+from esopt.models.errors import UserError
+from esopt.models.weights import StoredWeights
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    """Parts are read on first use, so a folder with no weights still gives the other two."""
+
+    config: ModelConfig
+    folder: Path
+    revision: str | None = None  # The commit, for a model from the hub.
+
+    @classmethod
+    def find(cls, config: ModelConfig) -> "Pretrained":
+        return cls(config, *hub.locate(config.name, config.revision))
+
+    @property
+    def address(self) -> str:
+        """A name that finds this model again from any directory."""
+        return self.config.name if self.revision else str(self.folder)
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        return read_architecture(hub.read_json(self.folder / "config.json"), self.config.name)
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        embeddings = self.architecture.vocab_size
+        chat = Chat(self.folder, self.config.chat_args)
+        if chat.vocab_size > embeddings:
+            raise UserError(
+                f"The tokenizer of {self.config.name} has {chat.vocab_size} tokens, but the model embeds "
+                f"only {embeddings}. Use the tokenizer that the model was trained with."
+            )
+        return chat
+
+    @functools.cached_property
+    def weights(self) -> StoredWeights:
+        return StoredWeights(self.folder, self.architecture, self.config.dtype)

@@ -1,0 +1,69 @@
+"""From logits to tokens: penalties, temperature, top-k, top-p and min-p, in that order.
+
+Axes: P members, B rows, V vocabulary.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from esopt.models.config import SamplingConfig
+
+
+def penalise(
+    logits: jax.Array, in_context: jax.Array | None, in_reply: jax.Array | None, config: SamplingConfig
+) -> jax.Array:
+    """All [..., V]. A mask is None when its penalty is off.
+
+    Repetition covers the prompt and the reply, presence the reply alone. Prompts name the very tokens
+    that a right answer needs, so a presence penalty on them would punish right answers.
+    """
+    if in_context is not None:
+        penalty = config.repetition_penalty
+        logits = jnp.where(in_context, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    if in_reply is not None:
+        logits -= config.presence_penalty * in_reply
+    return logits
+
+
+def log_probabilities(logits: jax.Array, config: SamplingConfig) -> jax.Array:
+    """The distribution that is sampled, [..., V], with -inf for dropped tokens. Ties at a cut are all kept."""
+    logits = logits / config.temperature
+    candidates = logits
+    if 0 < config.top_k < logits.shape[-1]:
+        candidates = jax.lax.top_k(logits, config.top_k)[0]
+        logits = jnp.where(logits >= candidates[..., -1:], logits, -jnp.inf)
+    if config.top_p < 1:
+        logits = jnp.where(logits >= _nucleus_edge(candidates, config.top_p), logits, -jnp.inf)
+    if config.min_p > 0:
+        logits = jnp.where(logits >= logits.max(-1, keepdims=True) + jnp.log(config.min_p), logits, -jnp.inf)
+    return jax.nn.log_softmax(logits)
+
+
+def _nucleus_edge(logits: jax.Array, top_p: float) -> jax.Array:
+    """[..., 1]: the lowest logit in the smallest set of likeliest tokens that holds `top_p` of the mass.
+
+    Positive floats order as their bits do, so the edge's probability is found bit by bit, without a sort.
+    """
+    probabilities = jax.nn.softmax(logits)
+    bits = jax.lax.bitcast_convert_type(probabilities, jnp.int32)
+
+    def try_bit(index: jax.Array, edge: jax.Array) -> jax.Array:
+        raised = edge | (1 << (29 - index))  # 1.0 has 30 bits.
+        mass = jnp.sum(probabilities, axis=-1, where=bits >= raised, keepdims=True)
+        return jnp.where(mass >= top_p, raised, edge)
+
+    edge = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros_like(bits[..., :1]))
+    return jnp.min(logits, axis=-1, where=bits >= edge, initial=jnp.inf, keepdims=True)
+
+
+def sample(logits: jax.Array, keys: jax.Array, config: SamplingConfig) -> tuple[jax.Array, jax.Array]:
+    """Tokens [P, B] and their log-probabilities (0 if greedy), from `logits` [P, B, V].
+
+    `keys` is [B]: members share their randomness, so their rewards differ only through their weights.
+    """
+    if config.temperature == 0:
+        return jnp.argmax(logits, axis=-1), jnp.zeros(logits.shape[:-1])
+    distribution = log_probabilities(logits, config)
+    gumbel = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[-1:]))(keys)
+    tokens = jnp.argmax(distribution + gumbel[None], axis=-1)
+    return tokens, jnp.take_along_axis(distribution, tokens[..., None], axis=-1)[..., 0]

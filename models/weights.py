@@ -1,0 +1,103 @@
+"""Reads a checkpoint's safetensors one tensor at a time, so that no second copy of the model is held."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp  # Also teaches NumPy bfloat16, which safetensors relies on.
+import numpy as np
+import safetensors
+
+from esopt.models import decoder, hub
+from esopt.models.architecture import Architecture
+from esopt.models.errors import UserError
+
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_FLOAT_TYPES = ("F32", "BF16", "F16")
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            yield file
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(
+            f"The weights file {path} is missing, truncated or damaged ({error}). "
+            "Delete it and download or copy it again."
+        ) from error
+
+
+def _files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    index = hub.read_json(folder / "model.safetensors.index.json", required=False)
+    if not index.get("weight_map"):
+        raise UserError(
+            f"{folder} has neither model.safetensors nor model.safetensors.index.json. "
+            "Convert other formats by loading the model in transformers and calling save_pretrained."
+        )
+    return [folder / name for name in sorted(set(index["weight_map"].values()))]
+
+
+class StoredWeights(Mapping[str, np.ndarray]):
+    """The tensors on disk, checked against the architecture. Each lookup reads one, in `dtype`."""
+
+    def __init__(self, folder: Path, architecture: Architecture, dtype: str) -> None:
+        self._dtype = jnp.dtype(dtype)
+        self.shapes = decoder.parameter_shapes(architecture)
+        self._paths: dict[str, Path] = {}
+        for path in _files(folder):
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118 (the file is not iterable)
+                    if not name.endswith("rotary_emb.inv_freq"):
+                        self._check(name, file.get_slice(name), path)
+                        self._paths[name] = path
+        if missing := [name for name in self.shapes if name not in self._paths]:
+            raise UserError(f"The weights in {folder} lack {missing[0]}. Download or copy the model again.")
+        spare_head = architecture.tied_embeddings and _HEAD in self._paths
+        if spare_head and not np.array_equal(self[_HEAD], self[_EMBEDDING]):
+            raise UserError(
+                f"{folder} has an {_HEAD} of its own, yet its config.json ties it to the embedding. "
+                "Set tie_word_embeddings to false there."
+            )
+
+    def _check(self, name: str, tensor: Any, path: Path) -> None:
+        expected = self.shapes.get(name) or (self.shapes[_EMBEDDING] if name == _HEAD else None)
+        shape, stored = tuple(tensor.get_shape()), tensor.get_dtype()
+        if shape != expected or stored not in _FLOAT_TYPES:
+            raise UserError(
+                f"{path} holds {name} as {stored} {shape}, but config.json calls for "
+                f"{f'floats of shape {expected}' if expected else 'no such tensor'}. "
+                "Use the weights and config of one causal language model."
+            )
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        with _open(self._paths[name]) as file:
+            return file.get_tensor(name).astype(self._dtype, copy=False)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def load(self) -> decoder.Params:
+        """All tensors, on the device."""
+        params = {}
+        for name, tensor in self.items():
+            if not np.isfinite(tensor).all():
+                raise UserError(f"{name} in {self._paths[name]} holds NaN or infinity. Use an undamaged checkpoint.")
+            params[name] = jnp.array(tensor)
+        return params
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart cheaply, by the leading rows of every tensor. Sharding does not change it."""
+        digest = hashlib.sha256()
+        for name, shape in sorted(self.shapes.items()):
+            with _open(self._paths[name]) as file:
+                leading = file.get_slice(name)[: min(shape[0], 8 if len(shape) > 1 else shape[0])]
+            digest.update(f"{name}{shape}".encode() + leading.astype("<f4").tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Environments, trajectories and the rollout engine."""

@@ -1,0 +1,1 @@
+"""The text environment protocol and the built-in environments."""

@@ -1,0 +1,107 @@
+"""One text episode while it runs: its context, its record so far, and when it ends."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from esopt.models.generation import Reply
+from esopt.rl.envs.protocol import Rules, Transition
+from esopt.rl.trajectory import Outcome, Trajectory
+
+
+class Codec(Protocol):
+    """The part of `Chat` that turns a dialogue into ids and back."""
+
+    def opening(self, observation: str, system_prompt: str | None, reply_prefix: str) -> list[int]: ...
+
+    def continuation(self, last_token: int, observation: str, system_prompt: str | None, reply_prefix: str) -> list[int]: ...
+
+    def reply_text(self, context: list[int], reply: list[int]) -> str: ...
+
+
+class Episode:
+    def __init__(self, seed: int, codec: Codec, rules: Rules, max_context: int) -> None:
+        self.seed = seed
+        self.context: list[int] = []  # What the model reads before its next reply.
+        self.outcome: Outcome | None = None
+        self.observations: list[str] = []
+        self._codec, self._rules, self._max_context = codec, rules, max_context
+        self._tokens: list[tuple[int, float, bool, int, int]] = []  # id, logprob, is action, turn, position
+        self._replies: list[str] = []
+        self._rewards: list[float] = []
+        self._cut_replies = 0
+        self._out_of_context = False
+        self._success: bool | None = None
+        self._error: str | None = None
+
+    def begin(self, observation: str) -> None:
+        self.observations.append(observation)
+        self._prompt(observation)
+
+    def record_reply(self, reply: Reply) -> str:
+        """Returns the text that the environment gets."""
+        text = self._rules.reply_prefix + self._codec.reply_text(self.context, reply.tokens)
+        self._append(reply.tokens, reply.logprobs)
+        self._replies.append(text)
+        self._cut_replies += not reply.stopped
+        self._out_of_context = not reply.stopped and len(self.context) == self._max_context
+        return text
+
+    def advance(self, transition: Transition) -> None:
+        self.observations.append(transition.observation)
+        self._rewards.append(transition.reward)
+        self._success = transition.success
+        if self._out_of_context:
+            self.outcome = "context_limit"
+        elif transition.terminated:
+            self.outcome = "terminated"
+        elif transition.truncated:
+            self.outcome = "env_truncated"
+        elif len(self._rewards) >= self._rules.max_turns:
+            self.outcome = "turn_limit"
+        else:
+            self._prompt(transition.observation)
+
+    def fail(self, error: str) -> None:
+        self.outcome, self._error = "error", error
+
+    def _prompt(self, observation: str) -> None:
+        rules = self._rules
+        if rules.context == "fresh" or not self.context:
+            self.context = []
+            ids = self._codec.opening(observation, rules.system_prompt, rules.reply_prefix)
+        else:
+            ids = self._codec.continuation(self.context[-1], observation, rules.system_prompt, rules.reply_prefix)
+        if len(self.context) + len(ids) >= self._max_context:
+            self.outcome = "context_limit"
+        else:
+            self._append(ids)
+
+    def _append(self, ids: list[int], logprobs: list[float] | None = None) -> None:
+        turn, start = len(self._replies), len(self.context)
+        self._tokens += [
+            (token, logprobs[index] if logprobs else 0.0, logprobs is not None, turn, start + index)
+            for index, token in enumerate(ids)
+        ]
+        self.context = self.context + ids
+
+    def trajectory(self) -> Trajectory:
+        assert self.outcome is not None
+        table = np.array(self._tokens, dtype="i4, f4, ?, i4, i4")
+        tokens, logprobs, action_mask, turns, positions = (table[name].copy() for name in table.dtype.names or ())
+        return Trajectory(
+            task_seed=self.seed,
+            tokens=tokens,
+            logprobs=logprobs,
+            action_mask=action_mask,
+            turns=turns,
+            positions=positions,
+            rewards=np.array(self._rewards, np.float64),
+            observations=tuple(self.observations),
+            replies=tuple(self._replies),
+            cut_replies=self._cut_replies,
+            success=math.fsum(self._rewards) > 0 if self._success is None else self._success,
+            outcome=self.outcome,
+            error=self._error,
+        )

@@ -1,0 +1,37 @@
+"""Reads a user's text file, however their editor or spreadsheet encoded it."""
+
+import codecs
+from pathlib import Path
+
+from esopt.models.errors import UserError
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16, whose mark it starts with.
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252, with every kind of line ending turned into a newline."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Relative paths start from {Path.cwd()}.") from error
+    for encoding in _likely_encodings(data):
+        try:
+            text = data.decode(encoding)
+        except UnicodeError:
+            continue
+        if "\0" not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")
+
+
+def _likely_encodings(data: bytes) -> list[str]:
+    if marked := [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]:
+        return marked[:1]
+    if 0 in data[:2]:  # UTF-16 without a mark, beginning with an ASCII character.
+        return ["utf-16-be" if data[0] == 0 else "utf-16-le"]
+    return ["utf-8-sig", "cp1252"]

@@ -1,0 +1,52 @@
+"""The record of one episode, and the metrics of many."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+Outcome = Literal["terminated", "env_truncated", "turn_limit", "context_limit", "error"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trajectory:
+    """Axes: L tokens, N turns. The ids are those that the model read and sampled, never a re-tokenisation."""
+
+    task_seed: int
+    tokens: np.ndarray  # [L] int32
+    logprobs: np.ndarray  # [L] float32, under the distribution that was sampled; 0 off the actions.
+    action_mask: np.ndarray  # [L] bool, True where the model wrote the token, its stop token included.
+    turns: np.ndarray  # [L] int32, the turn of each token.
+    positions: np.ndarray  # [L] int32, the place in its context; back to 0 where a fresh prompt begins.
+    rewards: np.ndarray  # [N] float64
+    observations: tuple[str, ...]  # One before each reply, and the last one.
+    replies: tuple[str, ...]
+    cut_replies: int  # Replies that ran into a token limit.
+    success: bool
+    outcome: Outcome
+    error: str | None  # Why the episode is excluded.
+
+    @property
+    def total_reward(self) -> float:
+        """NaN for an excluded episode."""
+        return math.nan if self.error else math.fsum(self.rewards)
+
+
+def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    """Means and counts over the episodes. Excluded ones count only as errors and as generated tokens."""
+    scored = [episode for episode in trajectories if not episode.error]
+    outcomes = [episode.outcome for episode in trajectories]
+    return {
+        "success": statistics.fmean(episode.success for episode in scored),
+        "reward": statistics.fmean(episode.total_reward for episode in scored),
+        "turns": statistics.fmean(len(episode.rewards) for episode in scored),
+        "episodes": len(trajectories),
+        "generated_tokens": sum(int(episode.action_mask.sum()) for episode in trajectories),
+        "truncations": sum(map(outcomes.count, ("env_truncated", "turn_limit", "context_limit"))),
+        "context_truncations": outcomes.count("context_limit"),
+        "cut_replies": sum(episode.cut_replies for episode in trajectories),
+        "env_errors": outcomes.count("error"),
+    }

@@ -1,0 +1,76 @@
+"""Imports what a config names as `path/to/file.py:name` or `module:name`."""
+
+import contextlib
+import hashlib
+import importlib
+import sys
+import traceback
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from esopt.models.errors import UserError, did_you_mean
+
+
+def describe(error: BaseException) -> str:
+    """One line in place of a traceback: the exception, and the innermost place outside the libraries."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix, "<"))]
+    frame = (own or frames or [None])[-1]
+    place = f" at {frame.filename}, line {frame.lineno}" if frame and not isinstance(error, SyntaxError) else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+@contextlib.contextmanager
+def running(source: str) -> Iterator[None]:
+    """Reports a failure of the user's code in `source` as a UserError."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise UserError(f"Cannot load {source}: {describe(error)}. Correct that, or the name.") from error
+
+
+def load(address: str) -> Any:
+    source, _, name = address.rpartition(":")
+    module = _run_file(Path(source).expanduser()) if source.endswith(".py") else _import(source)
+    if not callable(getattr(module, name, None)):
+        public = [key for key in vars(module) if not key.startswith("_")]
+        raise UserError(f"{source} defines no class or function named {name!r}.{did_you_mean(name, public)}")
+    return getattr(module, name)
+
+
+def _make_importable(folder: Path) -> None:
+    # Last on the path, so that the user's files never shadow a library.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _import(name: str) -> types.ModuleType:
+    _make_importable(Path.cwd())
+    with running(name):
+        return importlib.import_module(name)
+
+
+def _run_file(path: Path) -> types.ModuleType:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. Relative paths start from {Path.cwd()}.")
+    path = path.resolve()
+    _make_importable(path.parent)
+    with running(str(path)):
+        source = path.read_bytes()
+        if source.startswith((b"\xff\xfe", b"\xfe\xff")):  # What PowerShell's `>` writes.
+            source = source.decode("utf-16").encode()
+        # Named by its content: run once for training and evaluation, and again after an edit.
+        name = f"_esopt_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+        if name not in sys.modules:
+            module = sys.modules[name] = types.ModuleType(name)
+            module.__file__ = str(path)
+            try:
+                exec(compile(source, path, "exec"), vars(module))
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
