@@ -18,7 +18,9 @@ class ESConfig(Options):
     warmup_steps: int = option(0, "Generations for which σ stays at its start.", at_least=0)
     step_size: float = option(0.03, "α, or the optimiser's learning rate.", at_least=0)
     scale: str = option(
-        "relative", "Whether σ and α are multiples of each tensor's starting RMS.", choices=("relative", "absolute")
+        "relative",
+        "Whether σ and α are multiples of each tensor's starting RMS.",
+        choices=("relative", "absolute"),
     )
     shaping: str = option("zscore", "From rewards to weights.", choices=("zscore", "centered_rank", "none"))
     trainable: str = option(".*", "Train the tensors in whose Hugging Face name this regular expression occurs.")

@@ -81,7 +81,9 @@ def scaled_noise(
     return LowRank(rows, columns * (sizes / math.sqrt(rank))[:, None, None])
 
 
-def weighted_sum(key: jax.Array, name: jax.Array, coefficients: jax.Array, shape: tuple[int, ...], rank: int) -> jax.Array:
+def weighted_sum(
+    key: jax.Array, name: jax.Array, coefficients: jax.Array, shape: tuple[int, ...], rank: int
+) -> jax.Array:
     """The sum over pairs j of `coefficients[j]` times j's noise for one tensor, in float32."""
     if is_factored(shape, rank):
         rows, columns = scaled_noise(key, jnp.arange(len(coefficients)), name, coefficients, shape, rank)

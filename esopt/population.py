@@ -21,7 +21,9 @@ def _perturbed_copy(
 
 
 class NoisyPopulation:
-    def __init__(self, centre: Params, scales: Mapping[str, float], key: jax.Array, sigma: float, config: ESConfig) -> None:
+    def __init__(
+        self, centre: Params, scales: Mapping[str, float], key: jax.Array, sigma: float, config: ESConfig
+    ) -> None:
         self.size = config.population
         self.shares_params = config.rank > 0
         self._centre, self._scales, self._key, self._sigma, self._config = centre, scales, key, sigma, config

@@ -61,7 +61,14 @@ class SeedLog:
         place = "its header"
         try:
             scales = {name: float(scale) for name, scale in head["scales"].items()}
-            log = cls(ModelConfig(**head["model"]), head["fingerprint"], int(head["seed"]), ESConfig(**head["es"]), scales, [])
+            log = cls(
+                ModelConfig(**head["model"]),
+                head["fingerprint"],
+                int(head["seed"]),
+                ESConfig(**head["es"]),
+                scales,
+                [],
+            )
             for step, row in enumerate(rows[1:], 1):
                 place = f"step {step}"
                 weights = np.array(row["weights"], np.float64)

@@ -3,6 +3,8 @@
 Axes: P members, B tasks. NaN marks what is excluded.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 # Returns this close, relative to their size, differ only by the order of a sum.
@@ -27,7 +29,7 @@ def member_weights(fitness: np.ndarray, shaping: str) -> np.ndarray:
     weights, scored = np.zeros(len(fitness)), ~np.isnan(fitness)
     rewards = _merge_ties(fitness[scored])
     if np.ptp(rewards) > 0:
-        weights[scored] = {"zscore": _zscores, "centered_rank": _centred_ranks, "none": np.copy}[shaping](rewards)
+        weights[scored] = _RULES[shaping](rewards)
     return weights
 
 
@@ -46,3 +48,10 @@ def _centred_ranks(rewards: np.ndarray) -> np.ndarray:
     ordered = np.sort(rewards)
     ranks = (np.searchsorted(ordered, rewards, "left") + np.searchsorted(ordered, rewards, "right") - 1) / 2
     return ranks / (len(rewards) - 1) - 0.5
+
+
+_RULES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "zscore": _zscores,
+    "centered_rank": _centred_ranks,
+    "none": np.copy,
+}

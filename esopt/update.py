@@ -39,7 +39,13 @@ def round_stochastically(value: jax.Array, key: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, donate_argnames="tensor")
 def _move(
-    tensor: jax.Array, delta: jax.Array, size: float, start: jax.Array | None, decay: float, key: jax.Array, name: jax.Array
+    tensor: jax.Array,
+    delta: jax.Array,
+    size: float,
+    start: jax.Array | None,
+    decay: float,
+    key: jax.Array,
+    name: jax.Array,
 ) -> jax.Array:
     value = tensor.astype(jnp.float32)
     change = size * delta if start is None else size * delta - decay * (value - start.astype(jnp.float32))
@@ -72,7 +78,9 @@ def _make_optimizer(config: ESConfig) -> optax.GradientTransformation | None:
 class Updater:
     """`scales` names the tensors that are trained. `start` is read, a tensor at a time, only for the decay."""
 
-    def __init__(self, config: ESConfig, seed: int, scales: Mapping[str, float], start: Mapping[str, np.ndarray]) -> None:
+    def __init__(
+        self, config: ESConfig, seed: int, scales: Mapping[str, float], start: Mapping[str, np.ndarray]
+    ) -> None:
         self._config, self._seed, self._scales, self._start = config, seed, scales, start
         self._optimizer = _make_optimizer(config)
         self._optimise = jax.jit(self._optimise_all, donate_argnames=("directions", "state"))

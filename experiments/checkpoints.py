@@ -47,7 +47,7 @@ def restore(folder: Path, step: int, like: Any) -> tuple[Any, dict[str, float]]:
     """The state and metrics that `save` was given. `like` gives the state's structure, shapes and types."""
     with _reading(folder / str(step)) as path:
         parts = _load(path, _parts(like))
-        metrics = ocp.checkpointables_metadata(path).custom_metadata["metrics"]  # type: ignore[index,call-overload]
+        metrics = ocp.checkpointables_metadata(path).custom_metadata["metrics"]
     leaves = [parts["algorithm"][str(index)] for index in range(len(parts["algorithm"]))]
     rest = jax.tree.unflatten(jax.tree.structure(like._replace(params=None)), leaves)
     return rest._replace(params=parts["params"]), metrics

@@ -23,7 +23,9 @@ def open_pool(config: Config, split: registry.Split) -> Iterator[EnvPool]:
         yield pool
 
 
-def build_engine(config: Config, split: registry.Split, pool: EnvPool, model: Pretrained, weight_copies: int) -> TextEngine:
+def build_engine(
+    config: Config, split: registry.Split, pool: EnvPool, model: Pretrained, weight_copies: int
+) -> TextEngine:
     sampling = config.sampling if split == "train" else config.eval_sampling
     sampling = dataclasses.replace(
         sampling,

@@ -32,7 +32,11 @@ def trained_model(workdir: Workdir, config: ModelConfig, step: int | None) -> tu
 
 
 def export(
-    workdir: str | os.PathLike[str], out: str | os.PathLike[str], *, dtype: str = "float32", step: int | None = None
+    workdir: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    dtype: str = "float32",
+    step: int | None = None,
 ) -> Path:
     """Writes the checkpoint of `step`, by default the newest, as a Hugging Face folder with its tokenizer."""
     run, out = Workdir(workdir), Path(out).expanduser()
@@ -59,7 +63,9 @@ def replay(
     step = len(log.weights) if step is None else step
     if not 0 <= step <= len(log.weights):
         raise UserError(f"--step must be 0 to {len(log.weights)}, the last step in {history}; not {step}.")
-    base = Pretrained.find(log.model if model is None else dataclasses.replace(log.model, name=os.fspath(model), revision=None))
+    base = Pretrained.find(
+        log.model if model is None else dataclasses.replace(log.model, name=os.fspath(model), revision=None)
+    )
     logging.warning("Replaying %d steps on %s.", step, base.address)
     save_model(log.replay(base, step), base.folder, out, dtype)
     return out

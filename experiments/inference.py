@@ -42,6 +42,10 @@ def generate(model: str | os.PathLike[str], prompt: str, *, max_new_tokens: int 
             "reply. Shorten it."
         )
     stops = jnp.asarray(found.chat.stop_table(architecture.vocab_size, (), ()))
-    batch = Batch(Sampler(architecture, sampling, stops, architecture.max_positions), Weights(found.weights.load()), (1, 1))
+    batch = Batch(
+        Sampler(architecture, sampling, stops, architecture.max_positions),
+        Weights(found.weights.load()),
+        (1, 1),
+    )
     reply = batch.reply({(0, 0): context}, jax.random.split(jax.random.key(0), 1))[0, 0]
     return found.chat.decode(reply.tokens)

@@ -16,7 +16,9 @@ from esopt.rl.trajectory import Trajectory
 
 
 def transcript(step: int, episode: Trajectory) -> dict[str, Any]:
-    turns = itertools.zip_longest(episode.observations[: len(episode.replies)], episode.replies, episode.rewards.tolist())
+    turns = itertools.zip_longest(
+        episode.observations[: len(episode.replies)], episode.replies, episode.rewards.tolist()
+    )
     return {
         "step": step,
         "task_seed": episode.task_seed,

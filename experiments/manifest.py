@@ -27,7 +27,9 @@ def _as_json(config: Config) -> dict[str, Any]:
     try:
         return json.loads(json.dumps(as_dict(config)))
     except TypeError as error:
-        raise UserError(f"The config cannot be saved: {error}. Put only JSON values in fields such as env.args.") from error
+        raise UserError(
+            f"The config cannot be saved: {error}. Put only JSON values in fields such as env.args."
+        ) from error
 
 
 def _digest(path: str | None) -> str | None:
@@ -108,4 +110,7 @@ def check_inputs(workdir: Workdir, before: dict[str, Any], now: dict[str, Any]) 
             )
     for name, value in now["conditions"].items():
         if before["conditions"].get(name) != value:
-            logging.warning("The %s changed since the run began, so it may not match an unbroken run exactly.", name if name not in _LIBRARIES else f"version of {name}")
+            logging.warning(
+                "The %s changed since the run began, so it may not match an unbroken run exactly.",
+                name if name not in _LIBRARIES else f"version of {name}",
+            )

@@ -32,7 +32,11 @@ PRESETS = {
             "model.dtype": "bfloat16",
             "model.chat_args": {"enable_thinking": False},
             "env.name": "sudoku",
-            **{f"{group}.{name}": value for group in ("sampling", "eval_sampling") for name, value in _PAPER_SAMPLING.items()},
+            **{
+                f"{group}.{name}": value
+                for group in ("sampling", "eval_sampling")
+                for name, value in _PAPER_SAMPLING.items()
+            },
             "es.population": 32,
             "es.rank": 0,
             "es.antithetic": False,

@@ -62,16 +62,23 @@ def write(workdir: Workdir) -> Path:
     episodes = jsonl.read(workdir.episodes)
     shown_steps = sorted({episode["step"] for episode in episodes[:1] + episodes[-1:]})
     source = importlib.resources.files("esopt.experiments").joinpath("report.html.jinja").read_text("utf-8")
-    page = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source).render(
-        name=workdir.path.name,
-        config=stored["config"],
-        settings={name: json.dumps(value) for name, value in (stored["config"] | stored["conditions"]).items()},
-        step=rows[-1]["step"] if rows else 0,
-        totals={key: sum(row.get(key, 0) for row in rows) for key in ("train/episodes", "train/generated_tokens", "time/step_seconds")},
-        evaluations=evaluations,
-        learning=_plot(rows, _LEARNING, columns=2, height=3.4),
-        diagnostics=_plot(rows, _DIAGNOSTICS, columns=3, height=5),
-        transcripts={step: [episode for episode in episodes if episode["step"] == step] for step in shown_steps},
+    page = (
+        jinja2.Environment(autoescape=True, trim_blocks=True)
+        .from_string(source)
+        .render(
+            name=workdir.path.name,
+            config=stored["config"],
+            settings={name: json.dumps(value) for name, value in (stored["config"] | stored["conditions"]).items()},
+            step=rows[-1]["step"] if rows else 0,
+            totals={
+                key: sum(row.get(key, 0) for row in rows)
+                for key in ("train/episodes", "train/generated_tokens", "time/step_seconds")
+            },
+            evaluations=evaluations,
+            learning=_plot(rows, _LEARNING, columns=2, height=3.4),
+            diagnostics=_plot(rows, _DIAGNOSTICS, columns=3, height=5),
+            transcripts={step: [episode for episode in episodes if episode["step"] == step] for step in shown_steps},
+        )
     )
     jsonl.replace_file(workdir.report, page)
     return workdir.report

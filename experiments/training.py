@@ -71,7 +71,8 @@ def _update(run: Run) -> None:
 def _finish_step(run: Run) -> None:
     """Evaluates if that is due, and writes the step's row."""
     config = run.config
-    row, episodes = {"step": run.step, **run.metrics}, []
+    row = {"step": run.step, **run.metrics}
+    episodes: list[trajectory.Trajectory] = []
     if run.step in (0, config.steps) or _is_due(run.step, config.eval_every):
         started = time.perf_counter()
         try:

@@ -64,7 +64,9 @@ def _bench(argument: str | None = None, **flags: Any) -> str:
 
 COMMANDS = {
     "train": Command(_train, "Train, or resume the run in --workdir. Prints the last metrics.", ("config", "workdir")),
-    "eval": Command(_evaluate, "Evaluate a config's model or a run's checkpoint. Prints JSON.", (), ("config", "workdir")),
+    "eval": Command(
+        _evaluate, "Evaluate a config's model or a run's checkpoint. Prints JSON.", (), ("config", "workdir")
+    ),
     "export": Command(
         lambda **flags: str(esopt.export(**flags)),
         "Write a run's checkpoint as a Hugging Face folder.",
@@ -85,5 +87,7 @@ COMMANDS = {
     ),
     "report": Command(_report, "Write a run's report.html again, also while it trains.", ("workdir",)),
     "configs": Command(_configs, "List the presets, or one preset's fields with their help.", argument="[PRESET]"),
-    "bench": Command(_bench, "Time one ES generation beside a PyTorch loop. Prints JSON.", (), ("model", "repeats"), "es"),
+    "bench": Command(
+        _bench, "Time one ES generation beside a PyTorch loop. Prints JSON.", (), ("model", "repeats"), "es"
+    ),
 }

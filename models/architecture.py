@@ -52,9 +52,7 @@ def read_architecture(config: Mapping[str, Any], source: str) -> Architecture:
     except KeyError as error:
         raise UserError(f"The config.json of {source} lacks {error}. Restore the original file.") from error
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise UserError(
-            f"The config.json of {source} has a bad value ({error}). Restore the original file."
-        ) from error
+        raise UserError(f"The config.json of {source} has a bad value ({error}). Restore the original file.") from error
 
 
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class KeyValues(NamedTuple):
 class Positions(NamedTuple):
     """Where the new tokens stand. Computed once for all layers."""
 
-    index: jax.Array  # [P, B, T] int32
+    slot: jax.Array  # [P, B, T] int32
     valid: jax.Array  # [P, B, T] bool, False on padding
     cos: jax.Array  # [P, B, T, 1, 1, H/2]
     sin: jax.Array  # [P, B, T, 1, 2, H/2], negated for the first half of a head.
@@ -57,7 +57,7 @@ def _rotate(x: jax.Array, positions: Positions) -> jax.Array:
 
 def _store(cache: KeyValues, keys: jax.Array, values: jax.Array, positions: Positions) -> KeyValues:
     """Writes `keys` and `values`, both [P, B, T, K, H]. Padding goes past the last slot and is dropped."""
-    slots = jnp.where(positions.valid, positions.index, cache.keys.shape[-1])
+    slots = jnp.where(positions.valid, positions.slot, cache.keys.shape[-1])
     member, row, _ = jnp.indices(slots.shape, sparse=True)
     return KeyValues(
         cache.keys.at[member, row, :, :, slots].set(keys.astype(cache.keys.dtype), mode="drop"),
@@ -73,7 +73,7 @@ def _attend(queries: jax.Array, cache: KeyValues, positions: Positions) -> jax.A
     grouped = (queries * width**-0.5).reshape(members, rows, tokens, key_heads, -1, width).swapaxes(2, 3)
     flat = grouped.reshape(members, rows, key_heads, -1, width).astype(cache.keys.dtype)
     scores = matmul(flat, cache.keys)
-    last_visible = jnp.repeat(positions.index, grouped.shape[4], axis=-1)[:, :, None, :, None]
+    last_visible = jnp.repeat(positions.slot, grouped.shape[4], axis=-1)[:, :, None, :, None]
     visible = jnp.arange(slots).reshape(1, 1, 1, 1, -1) <= last_visible
     weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
     return matmul(weights.astype(cache.values.dtype), cache.values).reshape(grouped.shape).swapaxes(2, 3)

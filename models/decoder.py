@@ -107,11 +107,12 @@ class Decoder(nn.Module):
         return self.logits(self.hidden(tokens, valid, cache)[0])
 
 
-def _variables(weights: Weights) -> dict[str, Any]:
-    return {
+def _apply(architecture: Architecture, weights: Weights, method: str, *arguments: Any) -> Any:
+    variables = {
         "params": traverse_util.unflatten_dict(weights.params, sep="."),
         "noise": traverse_util.unflatten_dict(weights.perturbation or {}, sep="."),
     }
+    return Decoder(architecture).apply(variables, *arguments, method=method)
 
 
 def forward(
@@ -120,13 +121,12 @@ def forward(
     """Appends the `valid` `tokens` (both [P, B, T]) to `cache`; returns hidden states [P, B, T, D] with it."""
     chex.assert_equal_shape([tokens, valid])
     chex.assert_shape(tokens, (*cache.length.shape, None))
-    hidden, cache = Decoder(architecture).apply(_variables(weights), tokens, valid, cache, method="hidden")
-    return hidden, cache  # type: ignore[return-value]
+    return _apply(architecture, weights, "hidden", tokens, valid, cache)
 
 
 def logits(architecture: Architecture, weights: Weights, hidden: jax.Array) -> jax.Array:
     """[P, ..., D] -> float32 [P, ..., V]. Apart from `forward`, so that only the needed positions pay."""
-    return Decoder(architecture).apply(_variables(weights), hidden, method="logits")  # type: ignore[return-value]
+    return _apply(architecture, weights, "logits", hidden)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

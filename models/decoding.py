@@ -62,7 +62,9 @@ def decode(
         return None if seen is None else seen.at[(*jnp.indices(rows, sparse=True), token)].set(True)
 
     def write_token(loop: _Loop) -> _Loop:
-        hidden, cache = decoder.forward(architecture, weights, loop.token[..., None], loop.writing[..., None], loop.cache)
+        hidden, cache = decoder.forward(
+            architecture, weights, loop.token[..., None], loop.writing[..., None], loop.cache
+        )
         logits = decoder.logits(architecture, weights, hidden[:, :, 0])
         logits = sampling.penalise(logits, loop.in_context, loop.in_reply, config)
         keys = jax.vmap(jax.random.fold_in, (0, None))(request.keys, loop.position)

@@ -64,7 +64,7 @@ def _write_tensors(params: Params, folder: Path, dtype: np.dtype) -> None:
             room = _SHARD_BYTES
         shards[-1].append(name)
         room -= size
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         # safetensors would scramble an array that is not contiguous.
@@ -74,4 +74,7 @@ def _write_tensors(params: Params, folder: Path, dtype: np.dtype) -> None:
         file_of |= dict.fromkeys(names, file)
     if len(shards) > 1:
         total = sum(tensor.size for tensor in params.values()) * dtype.itemsize
-        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": file_of})
+        _write_json(
+            folder / "model.safetensors.index.json",
+            {"metadata": {"total_size": total}, "weight_map": file_of},
+        )

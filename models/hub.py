@@ -37,7 +37,9 @@ def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
         patterns = [*SIDE_FILES, "model*.safetensors", "model.safetensors.index.json"]
         return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns)), commit
     except hub_errors.GatedRepoError as error:
-        raise UserError(f"The model {name!r} is gated. Accept its terms on the hub, then run `hf auth login`.") from error
+        raise UserError(
+            f"The model {name!r} is gated. Accept its terms on the hub, then run `hf auth login`."
+        ) from error
     except hub_errors.RevisionNotFoundError as error:
         raise UserError(f"The model {name!r} has no revision {revision!r}. Correct model.revision.") from error
     except (hub_errors.HFValidationError, hub_errors.HfHubHTTPError, hub_errors.EntryNotFoundError) as error:
@@ -46,7 +48,9 @@ def locate(name: str, revision: str | None = None) -> tuple[Path, str | None]:
             "serve it. Check the spelling and the network, and run `hf auth login` if it is private."
         ) from error
     except OSError as error:
-        raise UserError(f"Cannot download {name!r}: {error}. Check the network and the free space in HF_HOME.") from error
+        raise UserError(
+            f"Cannot download {name!r}: {error}. Check the network and the free space in HF_HOME."
+        ) from error
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def option(default: T, help: str, *, choices: Sequence[str] = (), resumable: boo
     """A dataclass field. `limits` are at_least, above and at_most; a `resumable` one may change mid-run."""
     metadata = {"help": help, "choices": choices, "resumable": resumable, "limits": limits}
     if isinstance(default, dict):
-        return dataclasses.field(default_factory=default.copy, metadata=metadata, hash=False)
+        return typing.cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata, hash=False))
     return dataclasses.field(default=default, metadata=metadata)
 
 

@@ -28,12 +28,16 @@ def stop_table(
 
 def _byte_table(stops: Sequence[bytes]) -> np.ndarray:
     """[states + 1, 256]. The last row is STOPPED's own, and never leads out."""
-    beginnings = sorted({b""} | {stop[:length] for stop in stops for length in range(len(stop))}, key=lambda b: (len(b), b))
+    beginnings = sorted(
+        {b""} | {stop[:length] for stop in stops for length in range(len(stop))}, key=lambda b: (len(b), b)
+    )
     state_of = {beginning: state for state, beginning in enumerate(beginnings)}
     table = np.full((len(beginnings) + 1, 256), STOPPED, np.int32)
     for beginning, state in state_of.items():
         for byte in range(256):
             text = beginning + bytes([byte])
             if not text.endswith(tuple(stops)):
-                table[state, byte] = next(state_of[text[cut:]] for cut in range(len(text) + 1) if text[cut:] in state_of)
+                table[state, byte] = next(
+                    state_of[text[cut:]] for cut in range(len(text) + 1) if text[cut:] in state_of
+                )
     return table

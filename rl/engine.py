@@ -82,7 +82,9 @@ class TextEngine:
         self._check(played)
         return played
 
-    def _play(self, episodes: Mapping[Row, Episode], batch: generation.Batch, seeds: np.ndarray, key: jax.Array) -> None:
+    def _play(
+        self, episodes: Mapping[Row, Episode], batch: generation.Batch, seeds: np.ndarray, key: jax.Array
+    ) -> None:
         for row, first in self.pool.reset({row: episode.seed for row, episode in episodes.items()}).items():
             if isinstance(first, Failure):
                 self._fail(episodes[row], first)
@@ -112,13 +114,19 @@ class TextEngine:
     def _check(self, played: list[list[Trajectory]]) -> None:
         episodes = list(itertools.chain(*played))
         if all(episode.error for episode in episodes):
-            raise UserError(f"{episodes[0].error} All {len(episodes)} episodes failed, so there is nothing to score. Correct the environment.")
+            raise UserError(
+                f"{episodes[0].error} All {len(episodes)} episodes failed, so there is nothing to score. "
+                "Correct the environment."
+            )
         if not any(episode.replies for episode in episodes):
             raise UserError(
                 f"No first prompt leaves room for a reply within {self.sampler.max_context} tokens. "
                 "Raise --config.rollout.max_context, or shorten the prompts."
             )
-        if any(len({episode.observations[0] for episode in task if episode.observations}) > 1 for task in zip(*played, strict=True)):
+        if any(
+            len({episode.observations[0] for episode in task if episode.observations}) > 1
+            for task in zip(*played, strict=True)
+        ):
             logging.log_first_n(
                 logging.WARNING,
                 "The environment %s began differently from one seed, so members are compared on different "

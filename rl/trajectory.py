@@ -45,7 +45,7 @@ def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
         "turns": statistics.fmean(len(episode.rewards) for episode in scored),
         "episodes": len(trajectories),
         "generated_tokens": sum(int(episode.action_mask.sum()) for episode in trajectories),
-        "truncations": sum(map(outcomes.count, ("env_truncated", "turn_limit", "context_limit"))),
+        "truncations": sum(outcome not in ("terminated", "error") for outcome in outcomes),
         "context_truncations": outcomes.count("context_limit"),
         "cut_replies": sum(episode.cut_replies for episode in trajectories),
         "env_errors": outcomes.count("error"),

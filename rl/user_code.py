@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import importlib
 import sys
+import sysconfig
 import traceback
 import types
 from collections.abc import Iterator
@@ -12,13 +13,14 @@ from typing import Any
 
 from esopt.models.errors import UserError, did_you_mean
 
+_NOT_THE_USERS = ("<", str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+
 
 def describe(error: BaseException) -> str:
     """One line in place of a traceback: the exception, and the innermost place outside the libraries."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix, "<"))]
-    frame = (own or frames or [None])[-1]
-    place = f" at {frame.filename}, line {frame.lineno}" if frame and not isinstance(error, SyntaxError) else ""
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
     return f"{type(error).__name__}: {error}{place}"
 
 

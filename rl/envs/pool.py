@@ -37,7 +37,9 @@ class _Worker:
     """One environment, made on first use, and the thread that it lives on."""
 
     def __init__(self, make: Callable[[], TextEnv]) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[TextEnv], Any], concurrent.futures.Future] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Callable[[TextEnv], Any], concurrent.futures.Future] | None] = (
+            queue.SimpleQueue()
+        )
         self.thread = threading.Thread(target=self._serve, args=(make,), daemon=True, name="esopt-env")
         self.thread.start()
 
@@ -81,7 +83,9 @@ class EnvPool:
         return self._run({slot: functools.partial(protocol.checked_reset, seed=seed) for slot, seed in seeds.items()})
 
     def step(self, replies: Mapping[Slot, str]) -> dict[Slot, Transition | Failure]:
-        return self._run({slot: functools.partial(protocol.checked_step, reply=reply) for slot, reply in replies.items()})
+        return self._run(
+            {slot: functools.partial(protocol.checked_step, reply=reply) for slot, reply in replies.items()}
+        )
 
     def close(self) -> None:
         workers, self._workers = self._workers.values(), {}

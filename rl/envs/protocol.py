@@ -77,7 +77,13 @@ def checked_step(env: TextEnv, reply: str) -> Transition:
     if not _is_finite(reward):
         raise ProtocolError(f"returned the reward {reprlib.repr(reward)}, which is not a finite number")
     success = info.get("success") if isinstance(info, Mapping) else None
-    return Transition(observation, float(reward), bool(terminated), bool(truncated), None if success is None else bool(success))
+    return Transition(
+        observation,
+        float(reward),
+        bool(terminated),
+        bool(truncated),
+        None if success is None else bool(success),
+    )
 
 
 def _is_finite(reward: Any) -> bool:

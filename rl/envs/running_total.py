@@ -35,7 +35,9 @@ class RunningTotal:
 
     def __init__(self, split: str = "train", horizon: int = 3) -> None:
         if horizon not in _HORIZONS:
-            raise UserError(f"env.horizon must be {_HORIZONS[0]} to {_HORIZONS[-1]}, as totals have one digit; not {horizon}.")
+            raise UserError(
+                f"env.horizon must be {_HORIZONS[0]} to {_HORIZONS[-1]}, as totals have one digit; not {horizon}."
+            )
         self._sequences = sequences(horizon, split)
         self._horizon = horizon
         self.num_tasks = len(self._sequences)
@@ -53,7 +55,13 @@ class RunningTotal:
         if digit:
             self._total = int(digit[0])
         done = not self._to_add
-        return "" if done else self._question(), right / self._horizon, done, False, {"success": done and self._all_right}
+        return (
+            "" if done else self._question(),
+            right / self._horizon,
+            done,
+            False,
+            {"success": done and self._all_right},
+        )
 
     def _question(self) -> str:
         return f"{self._total}+{self._to_add[0]}?"

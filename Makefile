@@ -1,0 +1,53 @@
+# Every target makes the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+WORKDIR ?= runs/quickstart
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: install quickstart test test-peers test-install lint format bench
+
+install: $(VENV)/.core
+
+quickstart: $(VENV)/.core
+	$(BIN)/esopt train --config=quickstart --workdir="$(WORKDIR)"
+	@echo 'Open $(WORKDIR)/report.html. To export: $(BIN)/esopt export --workdir=$(WORKDIR) --out=$(WORKDIR)-model'
+
+test: $(VENV)/.test
+	$(PYTEST) -n auto --maxprocesses=4 --dist=loadfile
+
+test-peers: $(VENV)/.test $(VENV)/.peers
+	$(PYTEST) -m peers
+
+test-install: $(VENV)/.test
+	$(PYTEST) -m install
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.peers
+	$(BIN)/esopt bench es
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.core
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	@touch $@
+
+# The version of PyTorch that the documented figures were measured against.
+$(VENV)/.peers: $(VENV)/.core
+	$(BIN)/pip install --quiet --editable ".[peers]" torch==2.13.0
+	@touch $@

@@ -1,0 +1,60 @@
+import contextlib
+import os
+
+import jax
+import pytest
+
+from esopt.models.config import ModelConfig
+from esopt.models.pretrained import Pretrained
+from tests import tiny
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilation_cache(tmp_path_factory):
+    """Commands that tests start compile each program once, and stay out of the user's cache."""
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+
+@pytest.fixture(autouse=True)
+def offline(request, monkeypatch):
+    if not request.node.get_closest_marker("peers"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(autouse=True)
+def warnings_start_over(monkeypatch):
+    monkeypatch.setattr("absl.logging._log_counter_per_token", {})
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def model(model_folder):
+    return Pretrained.find(ModelConfig(name=str(model_folder)))
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one with each compilation."""
+    seen = []
+
+    def listen(event, _seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as opened:
+        yield opened

@@ -1,0 +1,82 @@
+"""Environments for tests. Commands load them as a user's own file."""
+
+import os
+import random
+import signal
+import threading
+import time
+from pathlib import Path
+
+
+class Letters:
+    """Pays for lowercase letters. Its prompts and its number of turns vary with the task and the replies."""
+
+    system_prompt = "Write lowercase letters."
+    max_new_tokens = 4
+
+    def __init__(self, context="dialogue", horizon=3, stop_strings=()):
+        self.context, self.horizon, self.stop_strings = context, horizon, stop_strings
+
+    def reset(self, *, seed):
+        rng = random.Random(seed)
+        self.seed, self.left = seed, rng.randint(1, self.horizon)
+        return "go" + "!" * rng.randint(0, 6), {}
+
+    def step(self, reply):
+        self.left -= 1
+        letters = sum("a" <= character <= "z" for character in reply)
+        return "?" * (1 + letters), letters / 4, self.left == 0, False, {}
+
+
+class Constant(Letters):
+    def step(self, reply):
+        return "", 0.1, True, False, {}
+
+
+class Faulty(Letters):
+    """Misbehaves on the tasks whose seed is a multiple of `every`."""
+
+    def __init__(self, fault, every=2):
+        super().__init__()
+        self.fault, self.every = fault, every
+
+    def step(self, reply):
+        result = super().step(reply)
+        if self.seed % self.every:
+            return result
+        if self.fault == "raise":
+            raise KeyError("no such door")
+        if self.fault == "exit":
+            raise SystemExit(3)
+        if self.fault == "hang":
+            threading.Event().wait(30)
+        while self.fault == "spin":
+            pass
+        if self.fault == "short":
+            return result[:4]
+        reward = {"nan": float("nan"), "inf": float("inf"), "none": None, "text": "1"}.get(self.fault, 0)
+        return (7 if self.fault == "number" else "?"), reward, True, False, {}
+
+
+class Tripwire(Letters):
+    """When it meets the task in $TRIP_SEED, does what $TRIP_ACTION says. The config stays the same."""
+
+    def reset(self, *, seed):
+        if str(seed) == os.environ.get("TRIP_SEED"):
+            action = os.environ["TRIP_ACTION"]
+            if action == "raise":
+                raise RuntimeError("tripped")
+            if action.startswith("SIG"):
+                os.kill(os.getpid(), getattr(signal, action))
+            else:
+                Path(action).touch()
+                deadline = time.monotonic() + 100
+                while Path(action).exists() and time.monotonic() < deadline:
+                    time.sleep(0.05)
+        return super().reset(seed=seed)
+
+
+class Chatty(Letters):
+    def reset(self, *, seed):
+        print("debugging")
+        return '<script>alert("x")</script> <|im_end|> ```', super().reset(seed=seed)[1]

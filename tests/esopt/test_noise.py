@@ -1,0 +1,82 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from esopt import noise
+from esopt.config import ESConfig
+from esopt.models.errors import UserError
+from esopt.population import NoisyPopulation
+from esopt.rl.seeds import Stream, stream_key
+from tests import tiny
+
+
+def draw(seed=0, generation=0, pair=0, name="model.norm.weight", shape=(4,)):
+    return np.asarray(noise.draw(stream_key(seed, Stream.NOISE, generation), pair, noise.name_words(name), shape))
+
+
+def population(params, **settings):
+    key = stream_key(0, Stream.NOISE, 0)
+    return NoisyPopulation(params, dict.fromkeys(params, 2.0), key, 0.25, ESConfig(**settings))
+
+
+def test_draws_are_pinned_because_seed_logs_depend_on_them():
+    words = noise.name_words("model.norm.weight")
+    for stream, bits in [(Stream.NOISE, [3690516742, 581598556]), (Stream.ROUNDING, [331431093, 784665013])]:
+        key = noise.tensor_key(jax.random.fold_in(stream_key(7, stream, 3), 2), words)
+        assert jax.random.bits(key, (2,)).tolist() == bits
+    np.testing.assert_allclose(draw(7, 3, 2), [1.077024, -1.101158, 2.28347, -1.507989], atol=1e-5)
+    rows, columns = noise.scaled_noise(stream_key(7, Stream.NOISE, 3), np.array([2]), words, np.ones(1), (1, 3), 1)
+    np.testing.assert_allclose(np.hstack([rows[0, 0], columns[0, 0]]), draw(7, 3, 2), rtol=1e-6)
+
+
+def test_every_part_of_the_address_gives_independent_noise():
+    addresses = [
+        {},
+        {"seed": 1},
+        {"generation": 1},
+        {"pair": 1},
+        {"name": "layers.1.w"},
+        {"name": "layers.2.w"},
+    ]
+    for left, right in itertools.combinations([draw(**address, shape=(10_000,)) for address in addresses], 2):
+        assert abs(np.corrcoef(left, right)[0, 1]) < 5 / 100
+
+
+@pytest.mark.parametrize("rank", [0, 1, 4])
+def test_noise_has_the_size_of_sigma_times_scale_and_comes_in_opposite_pairs(rank):
+    members = population({"matrix": jnp.zeros((400, 300)), "vector": jnp.zeros(5000)}, rank=rank)
+    seen = [tiny.member_params(members.weights(np.array([member])), 0) for member in range(4)]
+    for name in ("matrix", "vector"):
+        assert np.mean([member[name].std() for member in seen]) == pytest.approx(0.5, rel=0.1)
+        np.testing.assert_array_equal(seen[2][name], -seen[3][name])
+        assert not np.allclose(seen[0][name], seen[2][name])
+    assert np.linalg.matrix_rank(seen[0]["matrix"], tol=1e-3) == (rank or 300)
+
+
+def test_a_members_noise_does_not_depend_on_its_chunk():
+    members = population({"matrix": jnp.zeros((8, 6)), "vector": jnp.zeros(5)}, rank=2, antithetic=False)
+    together, alone = members.weights(np.arange(16)), members.weights(np.array([11]))
+    tiny.assert_identical(tiny.member_params(together, 11), tiny.member_params(alone, 0))
+
+
+def test_a_thousand_dense_bfloat16_members_leave_no_trace():
+    start = np.random.default_rng(0).normal(size=(16, 16)).astype(jnp.bfloat16)
+    centre = {"matrix": jnp.array(start)}
+    members = population(centre, rank=0, population=1000)
+    first = np.array(members.weights(np.array([0])).params["matrix"])
+    for member in range(1000):
+        members.weights(np.array([member]))
+    tiny.assert_identical(centre, {"matrix": start})
+    tiny.assert_identical(members.weights(np.array([0])).params, {"matrix": first})
+
+
+def test_scales():
+    start = {"a.mlp": np.full((2, 2), -3.0), "a.bias": np.zeros(2), "b.mlp": np.array([3.0, 4.0, 0.0, 0.0])}
+    assert noise.tensor_scales(start, ESConfig()) == pytest.approx({"a.mlp": 3, "a.bias": 0.01, "b.mlp": 2.5})
+    assert noise.tensor_scales(start, ESConfig(scale="absolute", trainable="mlp")) == {"a.mlp": 1, "b.mlp": 1}
+    for pattern, message in [("attn", "matches no tensor.*a.mlp"), ("*mlp*", "not a regular expression")]:
+        with pytest.raises(UserError, match=message):
+            noise.tensor_scales(start, ESConfig(trainable=pattern))

@@ -1,0 +1,205 @@
+import errno
+import json
+import os
+import resource
+import shutil
+import signal
+import time
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import esopt
+from esopt.experiments import checkpoints, engines, jsonl
+from esopt.rl import seeds
+from tests import runs
+from tests.runs import ENVS
+
+TEN_STEPS = {"steps": 10, "es__optimizer": "adam", "checkpoint_every": 4}
+
+
+def task_of(step):
+    return str(seeds.training_tasks(0, step - 1, 2)[0])
+
+
+@pytest.fixture(scope="module")
+def config(model_folder):
+    return runs.config(model_folder, **TEN_STEPS)
+
+
+@pytest.fixture(scope="module")
+def unbroken(config, tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("unbroken") / "run"
+    esopt.train(config, workdir)
+    return workdir
+
+
+@pytest.fixture
+def workdir(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def copy(unbroken, workdir):
+    return shutil.copytree(unbroken, workdir)
+
+
+@pytest.mark.parametrize(
+    ("action", "step", "status", "saved"),
+    [("SIGKILL", 7, -signal.SIGKILL, [4]), ("SIGKILL", 3, -signal.SIGKILL, []), ("SIGTERM", 6, 75, [4, 6])],
+)
+def test_the_same_command_resumes_after_a_signal(model_folder, unbroken, workdir, action, step, status, saved):
+    arguments = ["train", f"--workdir={workdir}", *runs.flags(model_folder, **TEN_STEPS)]
+    assert runs.command(*arguments, TRIP_SEED=task_of(step), TRIP_ACTION=action).returncode == status
+    assert checkpoints.saved_steps(workdir / "checkpoints") == saved
+    resumed = runs.command(*arguments)
+    assert resumed.returncode == 0, resumed.stderr
+    assert json.loads(resumed.stdout)["step"] == 10
+    runs.assert_same_run(workdir, unbroken)
+    events = EventAccumulator(str(workdir / "tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("train/reward")] == list(range(1, 11))
+
+
+@pytest.mark.parametrize(("module", "name"), [(engines, "run_evaluation"), (checkpoints, "save")])
+def test_sigterm_during_evaluation_or_saving(config, unbroken, workdir, monkeypatch, module, name):
+    original = getattr(module, name)
+
+    def interrupted(*arguments):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return original(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="Stopped and saved"):
+        patch.setattr(module, name, interrupted)
+        esopt.train(config, workdir)
+    esopt.train(config, workdir)
+    runs.assert_same_run(workdir, unbroken)
+
+
+def test_what_a_kill_leaves_half_written_is_done_again(config, unbroken, copy):
+    (copy / "checkpoints" / "10").rename(copy / "checkpoints" / "10.orbax-checkpoint-tmp")
+    for name, whole_lines in (("metrics.jsonl", 8), ("history.jsonl", 9)):
+        lines = (copy / name).read_text().splitlines(keepends=True)
+        (copy / name).write_text("".join(lines[:whole_lines]) + lines[whole_lines][:20])
+    esopt.train(config, copy)
+    runs.assert_same_run(copy, unbroken)
+    assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["10", "8"]
+
+
+def test_an_environment_error_loses_no_finished_step(config, unbroken, workdir, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(esopt.UserError, match="tripped"):
+        patch.setenv("TRIP_SEED", task_of(4))
+        patch.setenv("TRIP_ACTION", "raise")
+        esopt.train(config, workdir)
+    assert checkpoints.saved_steps(workdir / "checkpoints") == [3]
+    esopt.train(config, workdir)
+    runs.assert_same_run(workdir, unbroken)
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "history.jsonl", "episodes.jsonl"])
+def test_a_disk_that_fills_in_the_middle_of_a_line(config, unbroken, workdir, monkeypatch, name):
+    write = jsonl._write
+
+    def half_write(path, mode, text):
+        if path.name == name and '"step": 6' in text:
+            write(path, mode, text[:20])
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(path, mode, text)
+
+    with monkeypatch.context() as patch, pytest.raises(esopt.UserError, match=f"disk is full.*{name}"):
+        patch.setattr(jsonl, "_write", half_write)
+        esopt.train(config, workdir)
+    esopt.train(config, workdir)
+    runs.assert_same_run(workdir, unbroken)
+
+
+def test_no_room_for_a_checkpoint_or_an_export(config, unbroken, copy, tmp_path):
+    shutil.rmtree(copy / "checkpoints" / "10")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))  # A real failure inside the native writers.
+    try:
+        with pytest.raises(esopt.UserError, match=r"disk is full.*checkpoints"):
+            esopt.train(config, copy)
+        with pytest.raises(esopt.UserError, match=r"disk is full.*out"):
+            esopt.export(copy, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in (copy / "checkpoints").iterdir()] == ["8"]
+    assert list(tmp_path.iterdir()) == [copy]
+    esopt.train(config, copy)
+    runs.assert_same_run(copy, unbroken)
+
+
+def test_a_second_process_is_refused(model_folder, config, unbroken, workdir, tmp_path):
+    gate, arguments = (
+        tmp_path / "gate",
+        ["train", f"--workdir={workdir}", *runs.flags(model_folder, **TEN_STEPS)],
+    )
+    with runs.start(*arguments, TRIP_SEED=task_of(2), TRIP_ACTION=str(gate)) as first:
+        while not gate.exists() and first.poll() is None:
+            time.sleep(0.05)
+        before = runs.snapshot(workdir)
+        try:
+            with pytest.raises(esopt.UserError, match="Another process"):
+                esopt.train(config, workdir)
+            assert runs.snapshot(workdir) == before
+        finally:
+            while first.poll() is None:
+                gate.unlink(missing_ok=True)
+                time.sleep(0.05)
+    assert first.returncode == 0
+    runs.assert_same_run(workdir, unbroken)
+
+
+@pytest.mark.parametrize("change", [{"es.sigma_start": 0.4}, {"seed": 1}, {"steps": 11}, {"env.args": {"horizon": 2}}])
+def test_a_resume_that_would_change_the_run_names_the_field(config, copy, change):
+    before = runs.snapshot(copy)
+    with pytest.raises(esopt.UserError, match=f"{next(iter(change))} was .* and is now"):
+        esopt.train(esopt.load_config(config, change), copy)
+    assert runs.snapshot(copy) == before
+
+
+def test_a_finished_run_stays_as_it_is_under_harmless_changes(config, unbroken, copy):
+    assert esopt.train(esopt.load_config(config, {"checkpoint_every": 1, "env.timeout": 9}), copy)["step"] == 10
+    runs.assert_same_run(copy, unbroken)
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_serves(config, unbroken, copy):
+    for file in (copy / "checkpoints" / "10" / "params").rglob("d/*"):
+        file.write_bytes(file.read_bytes()[:10])
+    with pytest.raises(esopt.UserError, match=r"checkpoints/10 cannot be read.*Move"):
+        esopt.train(config, copy)
+    shutil.rmtree(copy / "checkpoints" / "10")
+    esopt.train(config, copy)
+    runs.assert_same_run(copy, unbroken)
+
+
+def test_a_newer_format_is_refused(config, copy):
+    (copy / "config.json").write_text((copy / "config.json").read_text().replace('"version": 1', '"version": 9'))
+    with pytest.raises(esopt.UserError, match="format version 9"):
+        esopt.train(config, copy)
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl"])
+def test_someone_elses_files_are_not_overwritten(config, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(esopt.UserError, match="another --workdir"):
+        esopt.train(config, tmp_path)
+    assert runs.snapshot(tmp_path) == {tmp_path / name: b"{}"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model.name": "nobody/nothing"},
+        {"env.name": "nothing"},
+        {"es.trainable": "nothing"},
+        {"env.name": f"{ENVS}:Faulty", "env.args": {"fault": "raise"}},
+        {"env.name": f"{ENVS}:Faulty", "env.args": {"fault": "nan"}, "env.eval_args": {"fault": "zero"}},
+    ],
+)
+def test_a_new_run_that_is_refused_leaves_nothing(config, tmp_path, change):
+    (tmp_path / "notes.txt").write_text("mine")
+    for workdir in (tmp_path, tmp_path / "new" / "run"):
+        with pytest.raises(esopt.UserError):
+            esopt.train(esopt.load_config(config, change), workdir)
+        assert runs.snapshot(tmp_path) == {tmp_path / "notes.txt": b"mine"}

@@ -1,0 +1,140 @@
+import json
+
+import numpy as np
+import pytest
+
+import esopt
+from esopt.models import sampling
+from esopt.models.config import ModelConfig, SamplingConfig
+from esopt.models.decoder import Weights
+from esopt.models.pretrained import Pretrained
+from tests import runs, tiny
+
+pytestmark = pytest.mark.peers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = np.random.default_rng(0).integers(272, size=(2, 80))
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    with torch.no_grad():
+        yield torch
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    return transformers
+
+
+def assert_same_logits(folder, torch, transformers, **options):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)(torch.as_tensor(TOKENS)).logits
+    model = Pretrained.find(ModelConfig(name=str(folder)))
+    ours = tiny.our_logits(model.architecture, Weights(model.weights.load()), TOKENS[None])[0]
+    assert theirs.std() > 0.3
+    np.testing.assert_allclose(ours, theirs.numpy(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("tied", "stored", "old_spelling"), [(True, "float32", False), (False, "bfloat16", True)])
+@pytest.mark.parametrize(
+    ("family", "extra"),
+    [
+        ("llama", {}),
+        ("llama", {"rope_parameters": LLAMA3, "head_dim": 16, "attention_bias": True, "mlp_bias": True}),
+        ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+        ("qwen3", {"head_dim": 16}),
+    ],
+)
+def test_logits_of_tiny_random_models(tmp_path, torch, transformers, family, extra, tied, stored, old_spelling):
+    sizes = {"hidden_size": 48, "intermediate_size": 64, "num_attention_heads": 6, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=272, num_hidden_layers=2, tie_word_embeddings=tied, **sizes, **extra
+    )
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(config)
+    for tensor in theirs.parameters():
+        tensor.add_(0.15 * torch.randn_like(tensor))
+    theirs.to(getattr(torch, stored)).save_pretrained(tmp_path, max_shard_size="30KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    if old_spelling:
+        saved = json.loads((tmp_path / "config.json").read_text())
+        rope = saved.pop("rope_parameters")
+        saved |= {"torch_dtype": saved.pop("dtype"), "rope_theta": rope.pop("rope_theta")}
+        saved["rope_scaling"] = rope if "factor" in rope else None
+        (tmp_path / "config.json").write_text(json.dumps(saved))
+    assert_same_logits(tmp_path, torch, transformers, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_trained_export_loads_in_transformers(tmp_path, torch, transformers, tied):
+    base = tiny.write_model(tmp_path / "base", tie_word_embeddings=tied, torch_dtype="bfloat16")
+    esopt.train(runs.config(base, es__step_size=0.2), tmp_path / "run")
+    out = esopt.export(tmp_path / "run", tmp_path / "out")
+    trained, start = tiny.read_tensors(out), tiny.read_tensors(base)
+    assert all((trained[name] != start[name]).any() for name in start)
+    assert_same_logits(out, torch, transformers)
+    messages = [{"role": "user", "content": "abc"}]
+    ids = transformers.AutoTokenizer.from_pretrained(out).apply_chat_template(messages, add_generation_prompt=True)
+    assert ids["input_ids"] == Pretrained.find(ModelConfig(name=str(out))).chat.opening("abc")
+
+
+def test_sampling_filters(torch, transformers):
+    config = SamplingConfig(temperature=0.7, top_k=20, top_p=0.8, min_p=0.15, repetition_penalty=1.3)
+    logits = np.random.default_rng(0).normal(size=(2, 272)).astype(np.float32)
+    steps = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(1.3),
+            transformers.TemperatureLogitsWarper(0.7),
+            transformers.TopKLogitsWarper(20),
+            transformers.TopPLogitsWarper(0.8),
+            transformers.MinPLogitsWarper(0.15),
+        ]
+    )
+    theirs = steps(torch.as_tensor(TOKENS), torch.as_tensor(logits)).log_softmax(-1)
+    seen = np.array([np.isin(np.arange(272), row) for row in TOKENS])
+    ours = sampling.log_probabilities(sampling.penalise(logits, seen, None, config), config)
+    np.testing.assert_allclose(ours, theirs.numpy(), atol=1e-5)
+
+
+def test_greedy_text_of_smollm2(torch, transformers):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM)
+    for prompt in ["What is the capital of France?", "Explain gravity.", "Continue:\n\n1. café\n  2. thé"]:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+        )
+        reply = theirs.generate(**inputs, max_new_tokens=40, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        assert esopt.generate(SMOLLM, prompt, max_new_tokens=40) == tokenizer.decode(reply, skip_special_tokens=True)
+
+
+def test_a_dialogue_of_smollm2_has_the_ids_of_its_template(transformers):
+    chat = Pretrained.find(ModelConfig(name=SMOLLM)).chat
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM)
+    texts = ["3+4?", "It is 7.", "\nAnd  2 more?", "9", "Thanks"]
+    ids = chat.opening(texts[0])
+    for reply, observation in zip(texts[1::2], texts[2::2], strict=True):
+        ids += [*tokenizer.encode(reply), tokenizer.eos_token_id]
+        ids += chat.continuation(ids[-1], observation)
+    messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+    assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def test_the_benchmark_runs_every_side(model_folder):
+    finished = runs.command("bench", "es", f"--model={model_folder}", "--repeats=1")
+    assert finished.returncode == 0, finished.stderr
+    result = json.loads(finished.stdout)
+    sides = result["sides"]
+    assert sides.keys() == {"inference", "low_rank", "dense", "pytorch_loop"}
+    assert result["dense_speedup"] == round(sides["pytorch_loop"]["seconds"] / sides["dense"]["seconds"], 3)

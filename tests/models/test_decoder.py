@@ -1,0 +1,57 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from esopt.config import ESConfig
+from esopt.models import decoder, decoding
+from esopt.models.config import ModelConfig
+from esopt.models.decoder import Weights
+from esopt.models.pretrained import Pretrained
+from esopt.population import NoisyPopulation
+from tests import tiny
+
+TOKENS = np.random.default_rng(0).integers(272, size=(4, 2, 9))
+
+
+@pytest.mark.parametrize(("tied", "rank"), [(True, 1), (False, 3)])
+def test_batched_members_match_a_slow_pass_over_written_out_weights(tmp_path, tied, rank):
+    model = Pretrained.find(ModelConfig(name=str(tiny.write_model(tmp_path, tie_word_embeddings=tied))))
+    params, config = model.weights.load(), ESConfig(population=4, rank=rank)
+    weights = NoisyPopulation(params, dict.fromkeys(params, 1.0), jax.random.key(0), 0.05, config).weights(np.arange(4))
+    assert weights.perturbation.keys() == params.keys()
+    ours = tiny.our_logits(model.architecture, weights, TOKENS)
+    for member, row in np.ndindex(4, 2):
+        slow = tiny.slow_logits(model.architecture, tiny.member_params(weights, member), TOKENS[member, row])
+        np.testing.assert_allclose(ours[member, row], slow, atol=1e-4)
+
+
+def test_padding_anywhere_and_a_cache_change_only_rounding(model):
+    arch, weights = model.architecture, Weights(model.weights.load())
+    valid = np.random.default_rng(1).random(TOKENS.shape) < 0.6
+    cache, pieces = decoder.empty_cache(arch, (4, 2), 9, jnp.float32), []
+    for block in (slice(0, 3), slice(3, 6), slice(6, 9)):
+        hidden, cache = decoder.forward(arch, weights, TOKENS[..., block], valid[..., block], cache)
+        pieces.append(decoder.logits(arch, weights, hidden))
+    ours = np.concatenate(pieces, axis=2)
+    np.testing.assert_array_equal(cache.length, valid.sum(-1))
+    for row in np.ndindex(4, 2):
+        slow = tiny.slow_logits(arch, weights.params, TOKENS[row][valid[row]])
+        np.testing.assert_allclose(ours[row][valid[row]], slow, atol=1e-4)
+
+
+def test_bfloat16_stays_near_float32(model):
+    params = model.weights.load()
+    halved = {name: tensor.astype(jnp.bfloat16) for name, tensor in params.items()}
+    exact, rounded = (tiny.our_logits(model.architecture, Weights(p), TOKENS) for p in (params, halved))
+    assert 0 < np.abs(exact - rounded).mean() < 0.03 * exact.std()
+
+
+def test_reading_a_prompt_computes_no_logits(model):
+    arch = dataclasses.replace(model.architecture, vocab_size=150_000)
+    params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in decoder.parameter_shapes(arch).items()}
+    tokens, cache = np.zeros((4, 4, 32), np.int32), decoder.empty_cache(arch, (4, 4), 128, jnp.float32)
+    compiled = decoding.prefill.lower(arch, Weights(params), tokens, tokens == 0, cache).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < tokens.size * arch.vocab_size * 4 / 20

@@ -1,0 +1,114 @@
+import json
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from esopt.models import export
+from esopt.models.architecture import read_architecture
+from esopt.models.config import ModelConfig
+from esopt.models.errors import UserError
+from esopt.models.pretrained import Pretrained
+from tests import tiny
+
+SCALING = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
+
+
+def load(folder, dtype="float32"):
+    model = Pretrained.find(ModelConfig(name=str(folder), dtype=dtype))
+    assert model.chat
+    return model.weights.load()
+
+
+@pytest.fixture
+def folder(model_folder, tmp_path):
+    return shutil.copytree(model_folder, tmp_path / "copy")
+
+
+def test_old_and_new_rope_spellings_agree():
+    old = {"rope_theta": 5e5, "rope_scaling": {"type": "llama3", **SCALING}}
+    new = {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **SCALING}}
+    read = read_architecture(tiny.CONFIG | old, "old")
+    assert read == read_architecture(tiny.CONFIG | new, "new")
+    assert (read.rope_theta, read.rope_scaling.factor) == (5e5, 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2'.*not supported.*llama, qwen2, qwen3"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"use_sliding_window": True, "max_window_layers": 1}, "sliding"),
+        ({"hidden_size": "wide"}, "bad value"),
+        ({"intermediate_size": 64}, "mlp.*calls for floats of shape"),
+        ({"attention_bias": False}, "bias.*no such tensor"),
+        ({"tie_word_embeddings": False}, "lack lm_head.weight"),
+        ({"vocab_size": 100}, "embeds only 100"),
+    ],
+)
+def test_a_config_that_we_would_compute_wrongly_is_refused(folder, change, message):
+    (folder / "config.json").write_text(json.dumps(tiny.CONFIG | change))
+    with pytest.raises(UserError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("kept", [0, 0.01, 0.9])
+def test_a_truncated_file_is_named(folder, name, kept):
+    content = (folder / name).read_bytes()
+    (folder / name).write_bytes(content[: int(kept * len(content))])
+    with pytest.raises(UserError, match=f"{name}.*again"):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["nobody/nothing", "./no/such/folder", ""])
+def test_an_unknown_model_is_named(name):
+    with pytest.raises(UserError, match=f"Cannot find the model '{name}'"):
+        load(name)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_in_another_encoding_reads_the_same(folder, model, encoding):
+    (folder / "config.json").write_text(json.dumps(tiny.CONFIG), encoding=encoding)
+    tiny.assert_identical(load(folder), model.weights)
+
+
+def test_a_tied_head_may_be_stored_twice_but_not_differ(folder):
+    tensors = tiny.read_tensors(folder)
+    embedding = tensors["model.embed_tokens.weight"]
+    safetensors.numpy.save_file(tensors | {"lm_head.weight": embedding}, folder / "model.safetensors")
+    tiny.assert_identical(load(folder), tensors)
+    safetensors.numpy.save_file(tensors | {"lm_head.weight": -embedding}, folder / "model.safetensors")
+    with pytest.raises(UserError, match="tie_word_embeddings"):
+        load(folder)
+
+
+def test_weights_that_are_not_finite_are_refused(folder):
+    tensors = tiny.read_tensors(folder) | {"model.norm.weight": np.full(32, np.nan, np.float32)}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(UserError, match=r"model\.norm\.weight.*NaN"):
+        load(folder)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_sharded_export_loads_again(model, tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(export, "_SHARD_BYTES", 10_000)
+    params = model.weights.load()
+    export.save_model(params, model.folder, tmp_path / "out", dtype)
+    shards = sorted((tmp_path / "out").glob("model-*.safetensors"))
+    assert len(shards) > 2
+    tiny.assert_identical(load(tmp_path / "out", dtype), {n: t.astype(jnp.dtype(dtype)) for n, t in params.items()})
+    shards[1].unlink()
+    with pytest.raises(UserError, match=shards[1].name):
+        load(tmp_path / "out")
+
+
+def test_an_export_overwrites_nothing(model, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(UserError, match="not an empty folder"):
+        export.save_model(model.weights.load(), model.folder, tmp_path, "float32")
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]

@@ -1,0 +1,87 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from esopt.models import decoding, stopping
+from esopt.models.config import SamplingConfig
+from esopt.models.decoder import Weights
+from esopt.models.generation import Batch, Sampler
+from tests import tiny
+
+KEYS = jax.random.split(jax.random.key(0), 2)
+RNG = np.random.default_rng(0)
+PREFIX = RNG.integers(272, size=40).tolist()
+
+
+def make_batch(model, stop_ids=(), max_context=512, **settings):
+    config, table = (
+        SamplingConfig(max_new_tokens=6, **settings),
+        jnp.asarray(stopping.stop_table(272, stop_ids)),
+    )
+    return Batch(Sampler(model.architecture, config, table, max_context), Weights(model.weights.load()), (2, 2))
+
+
+def slow_greedy(model, context, stop_ids=(), presence_penalty=0.0, repetition_penalty=1.0):
+    reply, params = [], dict(model.weights)
+    while len(reply) < 6 and not set(reply) & set(stop_ids):
+        logits = tiny.slow_logits(model.architecture, params, context + reply)[-1]
+        for token in set(context + reply):
+            logits[token] *= 1 / repetition_penalty if logits[token] > 0 else repetition_penalty
+        logits[list(set(reply))] -= presence_penalty
+        reply.append(int(logits.argmax()))
+    return reply
+
+
+@pytest.fixture
+def tokens_read(monkeypatch):
+    counts, prefill = [], decoding.prefill
+
+    def counting(architecture, weights, tokens, valid, cache):
+        counts.append(valid.sum())
+        return prefill(architecture, weights, tokens, valid, cache)
+
+    monkeypatch.setattr(decoding, "prefill", counting)
+    return counts
+
+
+@pytest.mark.parametrize("penalties", [{}, {"presence_penalty": 1.5, "repetition_penalty": 1.3}])
+def test_turns_on_a_kept_and_growing_cache_match_recomputing_everything(model, penalties):
+    stop_ids = range(0, 272, 4)
+    batch = make_batch(model, stop_ids, **penalties)
+    contexts, lengths = dict.fromkeys(np.ndindex(2, 2), PREFIX), set()
+    for turn in range(3):
+        contexts = {row: ids + RNG.integers(272, size=RNG.integers(30, 50)).tolist() for row, ids in contexts.items()}
+        for row, reply in batch.reply(contexts, KEYS).items():
+            assert reply.tokens == slow_greedy(model, contexts[row], stop_ids, **penalties)
+            assert reply.stopped == (reply.tokens[-1] in stop_ids)
+            contexts[row] = contexts[row] + reply.tokens
+            lengths.add(len(reply.tokens))
+        del contexts[0 if turn < 2 else 1, turn % 2]
+    assert len(lengths) > 2 and max(map(len, contexts.values())) > 128
+
+
+def test_a_dialogue_reads_each_token_once(model, tokens_read):
+    batch, contexts = make_batch(model), {row: [*PREFIX, 10 + row[1], 5, 6] for row in np.ndindex(2, 2)}
+    replies = batch.reply(contexts, KEYS)
+    assert sum(tokens_read) == 2 * 40 + 4 * 2
+    tokens_read.clear()
+    batch.reply({row: ids + replies[row].tokens + [7, 8, 9] for row, ids in contexts.items()}, KEYS)
+    assert sum(tokens_read) == 4 * 3
+
+
+def test_fresh_prompts_read_their_prefix_once_per_member(model, tokens_read):
+    batch = make_batch(model)
+    for turn, (shared, expected) in enumerate([(40, 2 * 40 + 4), (40, 4), (20, 2 * 20 + 4), (40, 4 * 21), (0, 4)]):
+        tokens_read.clear()
+        contexts = {row: [*PREFIX[:shared], 10 * turn + row[1], 3] for row in np.ndindex(2, 2)}
+        for row, reply in batch.reply(contexts, KEYS).items():
+            assert reply.tokens == slow_greedy(model, contexts[row])
+        assert sum(tokens_read) == expected
+
+
+def test_a_reply_ends_at_the_context_limit(model):
+    replies = make_batch(model, max_context=42).reply({(0, 0): PREFIX, (1, 1): PREFIX[:1]}, KEYS)
+    assert replies[0, 0].tokens == slow_greedy(model, PREFIX)[:2]
+    assert replies[1, 1].tokens == slow_greedy(model, PREFIX[:1])
+    assert not replies[0, 0].stopped

@@ -1,0 +1,128 @@
+"""Tiny random checkpoints, written without PyTorch, and a slow NumPy decoder to check ours against."""
+
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from esopt.models import decoder
+from esopt.models.architecture import read_architecture
+from esopt.models.layers import LowRank
+
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>{{ '\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+START, END = 0, 1
+CONFIG = {
+    "model_type": "qwen3",
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 272,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+    "attention_bias": True,
+    "tie_word_embeddings": True,
+    "eos_token_id": END,
+}
+
+
+def write_tokenizer(folder, template=TEMPLATE):
+    """Byte-level, with a few merges so that some text has more than one tokenisation."""
+    merges = [("a", "b"), ("ab", "c"), ("u", "s"), ("e", "r"), ("us", "er"), ("Ċ", "Ċ")]
+    pieces = ["<|im_start|>", "<|im_end|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    vocabulary = {piece: index for index, piece in enumerate(pieces + [left + right for left, right in merges])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(pieces[:2])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {
+        "chat_template": template,
+        "eos_token": "<|im_end|>",
+        "tokenizer_class": "PreTrainedTokenizerFast",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return tokenizer
+
+
+def write_model(folder, seed=0, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    config, rng = CONFIG | changes, np.random.default_rng(seed)
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {
+        name: (0.2 * rng.normal(size=shape) + ("norm" in name)).astype(np.float32)
+        for name, shape in decoder.parameter_shapes(read_architecture(config, "tiny")).items()
+    }
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    write_tokenizer(folder)
+    return folder
+
+
+def read_tensors(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: tensor for file in files for name, tensor in safetensors.numpy.load_file(file).items()}
+
+
+def assert_identical(left, right):
+    assert left and left.keys() == right.keys()
+    for name in left:
+        assert np.asarray(left[name]).tobytes() == np.asarray(right[name]).tobytes(), name
+
+
+def member_params(weights, member):
+    """One member's weights with its perturbation written out."""
+    params = {name: np.array(tensor, np.float64) for name, tensor in weights.params.items()}
+    for name, noise in (weights.perturbation or {}).items():
+        delta = noise.rows[member].T @ noise.columns[member] if isinstance(noise, LowRank) else noise[member]
+        params[name] += np.asarray(delta)
+    return params
+
+
+def our_logits(architecture, weights, tokens):
+    """[P, B, T] -> [P, B, T, V], in one pass."""
+    tokens = jnp.asarray(tokens)
+    cache = decoder.empty_cache(architecture, tokens.shape[:2], tokens.shape[2], weights.dtype)
+    hidden, _ = decoder.forward(architecture, weights, tokens, tokens >= 0, cache)
+    return np.asarray(decoder.logits(architecture, weights, hidden))
+
+
+def slow_logits(arch, params, tokens):
+    """[T] -> [T, V] in float64, head by head, with no cache, batch or padding."""
+    params = {name: np.asarray(tensor, np.float64) for name, tensor in params.items()}
+    length, half = len(tokens), arch.head_width // 2
+
+    def linear(x, name):
+        return x @ params[f"{name}.weight"].T + params.get(f"{name}.bias", 0)
+
+    def norm(x, name):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + arch.norm_eps) * params[f"{name}.weight"]
+
+    def head(x, layer, kind, index):
+        y = linear(x, f"{layer}.self_attn.{kind}_proj").reshape(length, -1, arch.head_width)[:, index]
+        if kind == "v":
+            return y
+        y = norm(y, f"{layer}.self_attn.{kind}_norm") if arch.qk_norm else y
+        angles = np.outer(np.arange(length), arch.rope_theta ** -(np.arange(half) / half))
+        turned = (y[:, :half] + 1j * y[:, half:]) * np.exp(1j * angles)
+        return np.hstack([turned.real, turned.imag])
+
+    x = params["model.embed_tokens.weight"][np.asarray(tokens)]
+    for layer in (f"model.layers.{index}" for index in range(arch.layers)):
+        normed, mixed = norm(x, f"{layer}.input_layernorm"), []
+        for index in range(arch.heads):
+            shared = index // (arch.heads // arch.kv_heads)
+            scores = head(normed, layer, "q", index) @ head(normed, layer, "k", shared).T
+            shares = np.tril(np.exp(scores / np.sqrt(arch.head_width)))
+            mixed.append(shares / shares.sum(-1, keepdims=True) @ head(normed, layer, "v", shared))
+        x = x + linear(np.hstack(mixed), f"{layer}.self_attn.o_proj")
+        normed = norm(x, f"{layer}.post_attention_layernorm")
+        gate, up = linear(normed, f"{layer}.mlp.gate_proj"), linear(normed, f"{layer}.mlp.up_proj")
+        x = x + linear(gate / (1 + np.exp(-gate)) * up, f"{layer}.mlp.down_proj")
+    return linear(norm(x, "model.norm"), "model.embed_tokens" if arch.tied_embeddings else "lm_head")
