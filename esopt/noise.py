@@ -20,6 +20,7 @@ import numpy as np
 from esopt.config import ESConfig
 from esopt.models.errors import UserError
 from esopt.models.layers import LowRank, matmul
+from esopt.rl.seeds import fold, fold_each
 
 RMS_FLOOR = 0.01  # So that a tensor which starts at zero is still trained.
 
@@ -43,14 +44,16 @@ def _rms(tensor: np.ndarray) -> float:
     return math.sqrt(np.square(tensor, dtype=np.float32).mean(dtype=np.float64))
 
 
-def name_words(name: str) -> np.ndarray:
-    """[2] uint32, a hash of a tensor's name that is the same in every process."""
-    return np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4")
+def tensor_key(key: jax.Array, name: str) -> jax.Array:
+    """Folds in a hash of `name` that is the same in every process."""
+    for word in np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4"):
+        key = fold(key, word)
+    return key
 
 
-def tensor_key(key: jax.Array, name: jax.Array) -> jax.Array:
-    """`name` is from `name_words`. As an array, it lets tensors of one shape share a compiled program."""
-    return jax.random.fold_in(jax.random.fold_in(key, name[0]), name[1])
+def pair_keys(key: jax.Array, name: str, pairs: np.ndarray) -> jax.Array:
+    """[P] keys of one tensor's noise, from a generation's `key`."""
+    return fold_each(tensor_key(key, name), pairs.astype(np.uint32))
 
 
 def pairs_and_signs(members: np.ndarray, antithetic: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -64,32 +67,29 @@ def is_factored(shape: tuple[int, ...], rank: int) -> bool:
     return rank > 0 and len(shape) == 2
 
 
-def draw(key: jax.Array, pair: jax.Array, name: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Standard normals from a generation's `key`. Always float32: bfloat16 normals are coarse and biased."""
-    return jax.random.normal(tensor_key(jax.random.fold_in(key, pair), name), shape, jnp.float32)
+def draw(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Always float32: bfloat16 normals are coarse and biased."""
+    return jax.random.normal(key, shape, jnp.float32)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "rank"))
-def scaled_noise(
-    key: jax.Array, pairs: jax.Array, name: jax.Array, sizes: jax.Array, shape: tuple[int, ...], rank: int
-) -> LowRank | jax.Array:
-    """One tensor's noise for `pairs` [P], each times its entry of `sizes` [P]."""
+def scaled_noise(keys: jax.Array, sizes: jax.Array, shape: tuple[int, ...], rank: int) -> LowRank | jax.Array:
+    """One tensor's noise for `keys` [P], each times its entry of `sizes` [P]."""
     if not is_factored(shape, rank):
-        return jax.vmap(lambda pair, size: size * draw(key, pair, name, shape))(pairs, sizes)
-    factors = jax.vmap(lambda pair: draw(key, pair, name, (rank, sum(shape))))(pairs)
+        return jax.vmap(lambda key, size: size * draw(key, shape))(keys, sizes)
+    factors = jax.vmap(lambda key: draw(key, (rank, sum(shape))))(keys)
     rows, columns = jnp.split(factors, shape[:1], axis=-1)
     return LowRank(rows, columns * (sizes / math.sqrt(rank))[:, None, None])
 
 
-def weighted_sum(
-    key: jax.Array, name: jax.Array, coefficients: jax.Array, shape: tuple[int, ...], rank: int
-) -> jax.Array:
-    """The sum over pairs j of `coefficients[j]` times j's noise for one tensor, in float32."""
+@functools.partial(jax.jit, static_argnames=("shape", "rank"))
+def weighted_sum(keys: jax.Array, coefficients: jax.Array, shape: tuple[int, ...], rank: int) -> jax.Array:
+    """The sum over pairs j of `coefficients[j]` times the noise of `keys[j]`, in float32."""
     if is_factored(shape, rank):
-        rows, columns = scaled_noise(key, jnp.arange(len(coefficients)), name, coefficients, shape, rank)
+        rows, columns = scaled_noise(keys, coefficients, shape, rank)
         return matmul(rows.reshape(-1, shape[0]).T, columns.reshape(-1, shape[1]))
 
     def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
-        return total + coefficients[pair] * draw(key, pair, name, shape)
+        return total + coefficients[pair] * draw(keys[pair], shape)
 
     return jax.lax.fori_loop(0, len(coefficients), add_pair, jnp.zeros(shape, jnp.float32))

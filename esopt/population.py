@@ -13,11 +13,9 @@ from esopt.models.decoder import Params, Weights
 
 
 @functools.partial(jax.jit, donate_argnames="previous", keep_unused=True)
-def _perturbed_copy(
-    previous: jax.Array, centre: jax.Array, key: jax.Array, pair: jax.Array, name: jax.Array, size: jax.Array
-) -> jax.Array:
+def _perturbed_copy(previous: jax.Array, centre: jax.Array, keys: jax.Array, sizes: jax.Array) -> jax.Array:
     """Overwrites the `previous` member's tensor. Subtracting its noise instead would leave rounding behind."""
-    return (centre.astype(jnp.float32) + size * noise.draw(key, pair, name, centre.shape)).astype(centre.dtype)
+    return (centre.astype(jnp.float32) + sizes[0] * noise.draw(keys[0], centre.shape)).astype(centre.dtype)
 
 
 class NoisyPopulation:
@@ -34,11 +32,11 @@ class NoisyPopulation:
         pairs, signs = noise.pairs_and_signs(members, self._config.antithetic)
         perturbation = {}
         for name, scale in self._scales.items():
-            centre, words = self._centre[name], noise.name_words(name)
+            centre, keys = self._centre[name], noise.pair_keys(self._key, name, pairs)
             sizes = (signs * self._sigma * scale).astype(np.float32)
             if self.shares_params:
-                perturbation[name] = noise.scaled_noise(self._key, pairs, words, sizes, centre.shape, self._config.rank)
+                perturbation[name] = noise.scaled_noise(keys, sizes, centre.shape, self._config.rank)
             else:
                 previous = self._working_copy[name] if name in self._working_copy else jnp.empty_like(centre)
-                self._working_copy[name] = _perturbed_copy(previous, centre, self._key, pairs.item(), words, sizes[0])
+                self._working_copy[name] = _perturbed_copy(previous, centre, keys, sizes)
         return Weights(self._centre | self._working_copy, perturbation or None)

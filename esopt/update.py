@@ -39,22 +39,13 @@ def round_stochastically(value: jax.Array, key: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, donate_argnames="tensor")
 def _move(
-    tensor: jax.Array,
-    delta: jax.Array,
-    size: float,
-    start: jax.Array | None,
-    decay: float,
-    key: jax.Array,
-    name: jax.Array,
+    tensor: jax.Array, delta: jax.Array, size: float, start: jax.Array | None, decay: float, key: jax.Array
 ) -> jax.Array:
     value = tensor.astype(jnp.float32)
     change = size * delta if start is None else size * delta - decay * (value - start.astype(jnp.float32))
     if tensor.dtype == jnp.bfloat16:
-        return round_stochastically(value + change, noise.tensor_key(key, name))
+        return round_stochastically(value + change, key)
     return value + change
-
-
-_direction = jax.jit(noise.weighted_sum, static_argnames=("shape", "rank"))
 
 
 def _make_optimizer(config: ESConfig) -> optax.GradientTransformation | None:
@@ -106,7 +97,8 @@ class Updater:
         params = dict(state.params)
 
         def direction(name: str) -> jax.Array:
-            return _direction(noise_key, noise.name_words(name), coefficients, params[name].shape, config.rank)
+            keys = noise.pair_keys(noise_key, name, np.arange(len(coefficients)))
+            return noise.weighted_sum(keys, coefficients, params[name].shape, config.rank)
 
         deltas, optimizer_state = None, state.optimizer
         if self._optimizer is not None:
@@ -115,7 +107,7 @@ class Updater:
         for name, scale in self._scales.items():
             delta, size = (direction(name), scale * config.step_size) if deltas is None else (deltas.pop(name), scale)
             start = self._start[name] if config.decay_to_start else None
-            moved = _move(params[name], delta, size, start, config.decay_to_start, rounding_key, noise.name_words(name))
+            moved = _move(params[name], delta, size, start, config.decay_to_start, noise.tensor_key(rounding_key, name))
             # Waiting keeps one tensor's direction in memory, where running ahead would keep many.
             params[name] = moved.block_until_ready()
         return ESState(params, optimizer_state, state.tied)

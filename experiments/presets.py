@@ -20,7 +20,7 @@ _PAPER_SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_pena
 PRESETS = {
     "quickstart": Preset(
         "SmolLM2-135M-Instruct learns to keep a running total over three turns. Minutes on a CPU.",
-        {"steps": 40, "eval_every": 10, "checkpoint_every": 10, "env.name": "running_total"},
+        {"steps": 24, "eval_every": 8, "checkpoint_every": 8, "env.name": "running_total"},
     ),
     "sudoku_paper": Preset(
         "Agentic ESOpt's text Sudoku with the paper's settings, on Qwen3-4B. Needs an accelerator.",

@@ -19,6 +19,7 @@ from esopt.models.generation import Row, Sampler
 from esopt.rl import chunking
 from esopt.rl.envs.pool import EnvPool, Failure
 from esopt.rl.episode import Codec, Episode
+from esopt.rl.seeds import sampling_keys
 from esopt.rl.trajectory import Trajectory
 
 
@@ -42,12 +43,6 @@ class Unperturbed:
 
     def weights(self, members: np.ndarray) -> Weights:
         return Weights(self.params)
-
-
-@jax.jit
-def _sampling_keys(key: jax.Array, seeds: jax.Array, turn: int) -> jax.Array:
-    """[B] keys, addressed by task and turn and not by place in the batch."""
-    return jax.vmap(lambda seed: jax.random.fold_in(jax.random.fold_in(key, seed), turn))(seeds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +89,7 @@ class TextEngine:
             contexts = {row: episode.context for row, episode in episodes.items() if episode.outcome is None}
             if not contexts:
                 return
-            replies = batch.reply(contexts, _sampling_keys(key, seeds, turn))
+            replies = batch.reply(contexts, sampling_keys(key, turn, seeds))
             texts = {row: episodes[row].record_reply(reply) for row, reply in replies.items()}
             for row, transition in self.pool.step(texts).items():
                 if isinstance(transition, Failure):

@@ -4,9 +4,14 @@ import enum
 import zlib
 
 import jax
+import numpy as np
 
 GENERATOR = "threefry4x32"  # Exact under vmap and sharding, and the fastest such generator on a CPU.
 FIRST_TRAINING_SEED = 1_000_000  # Evaluation uses the seeds below it.
+
+# Programs of their own: fused with one another or with a draw, they take XLA many seconds to compile.
+fold = jax.jit(jax.random.fold_in)
+fold_each = jax.jit(jax.vmap(jax.random.fold_in, (None, 0)))
 
 
 class Stream(enum.IntEnum):
@@ -19,7 +24,12 @@ class Stream(enum.IntEnum):
 
 
 def stream_key(run_seed: int, stream: Stream, step: int) -> jax.Array:
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(run_seed, impl=GENERATOR), int(stream)), step)
+    return fold(fold(jax.random.key(run_seed, impl=GENERATOR), np.uint32(stream)), np.uint32(step))
+
+
+def sampling_keys(key: jax.Array, turn: int, tasks: np.ndarray) -> jax.Array:
+    """[B] keys from a step's `key`, addressed by the task seeds [B] and not by their place in the batch."""
+    return fold_each(fold(key, np.uint32(turn)), tasks)
 
 
 def training_tasks(run_seed: int, step: int, count: int) -> range:

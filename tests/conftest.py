@@ -13,9 +13,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilation_cache(tmp_path_factory):
-    """Commands that tests start compile each program once, and stay out of the user's cache."""
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    """Tests and the commands that they start compile each program once, and stay out of the user's cache."""
+    folder = str(tmp_path_factory.mktemp("compiled"))
+    for name, value in [("jax_compilation_cache_dir", folder), ("jax_persistent_cache_min_compile_time_secs", 0)]:
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
 
 
 @pytest.fixture(autouse=True)

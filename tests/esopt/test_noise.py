@@ -13,8 +13,12 @@ from esopt.rl.seeds import Stream, stream_key
 from tests import tiny
 
 
-def draw(seed=0, generation=0, pair=0, name="model.norm.weight", shape=(4,)):
-    return np.asarray(noise.draw(stream_key(seed, Stream.NOISE, generation), pair, noise.name_words(name), shape))
+def keys(seed=0, generation=0, pair=0, name="model.norm.weight", stream=Stream.NOISE):
+    return noise.pair_keys(stream_key(seed, stream, generation), name, np.array([pair]))
+
+
+def draw(*address, shape=(4,), **named):
+    return np.asarray(noise.draw(keys(*address, **named)[0], shape))
 
 
 def population(params, **settings):
@@ -23,12 +27,10 @@ def population(params, **settings):
 
 
 def test_draws_are_pinned_because_seed_logs_depend_on_them():
-    words = noise.name_words("model.norm.weight")
-    for stream, bits in [(Stream.NOISE, [3690516742, 581598556]), (Stream.ROUNDING, [331431093, 784665013])]:
-        key = noise.tensor_key(jax.random.fold_in(stream_key(7, stream, 3), 2), words)
-        assert jax.random.bits(key, (2,)).tolist() == bits
-    np.testing.assert_allclose(draw(7, 3, 2), [1.077024, -1.101158, 2.28347, -1.507989], atol=1e-5)
-    rows, columns = noise.scaled_noise(stream_key(7, Stream.NOISE, 3), np.array([2]), words, np.ones(1), (1, 3), 1)
+    for stream, bits in [(Stream.NOISE, [3510964664, 3923620502]), (Stream.ROUNDING, [1600688461, 1724495343])]:
+        assert jax.random.bits(keys(7, 3, 2, stream=stream)[0], (2,)).tolist() == bits
+    np.testing.assert_allclose(draw(7, 3, 2), [0.905728, 1.362875, -0.990937, -0.278646], atol=1e-5)
+    rows, columns = noise.scaled_noise(keys(7, 3, 2), np.ones(1), (1, 3), 1)
     np.testing.assert_allclose(np.hstack([rows[0, 0], columns[0, 0]]), draw(7, 3, 2), rtol=1e-6)
 
 
