@@ -23,6 +23,7 @@ from esopt.models.layers import LowRank, matmul
 from esopt.rl.seeds import fold, fold_each
 
 RMS_FLOOR = 0.01  # So that a tensor which starts at zero is still trained.
+_MOST_FUSED_TERMS = 16
 
 
 def tensor_scales(start: Mapping[str, np.ndarray], config: ESConfig) -> dict[str, float]:
@@ -83,13 +84,23 @@ def scaled_noise(keys: jax.Array, sizes: jax.Array, shape: tuple[int, ...], rank
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "rank"))
-def weighted_sum(keys: jax.Array, coefficients: jax.Array, shape: tuple[int, ...], rank: int) -> jax.Array:
-    """The sum over pairs j of `coefficients[j]` times the noise of `keys[j]`, in float32."""
+def weighted_sum(keys: jax.Array, coefficients: jax.Array, shape: tuple[int, ...], rank: int) -> LowRank | jax.Array:
+    """The sum over pairs j of `coefficients[j]` times the noise of `keys[j]`, for `expand` to write out."""
     if is_factored(shape, rank):
-        rows, columns = scaled_noise(keys, coefficients, shape, rank)
-        return matmul(rows.reshape(-1, shape[0]).T, columns.reshape(-1, shape[1]))
+        return scaled_noise(keys, coefficients, shape, rank)
 
     def add_pair(pair: jax.Array, total: jax.Array) -> jax.Array:
         return total + coefficients[pair] * draw(keys[pair], shape)
 
     return jax.lax.fori_loop(0, len(coefficients), add_pair, jnp.zeros(shape, jnp.float32))
+
+
+def expand(total: LowRank | jax.Array) -> jax.Array:
+    """A `weighted_sum` as a float32 tensor."""
+    if not isinstance(total, LowRank):
+        return total
+    rows, columns = (factor.reshape(-1, factor.shape[-1]) for factor in total)
+    if len(rows) > _MOST_FUSED_TERMS:
+        return matmul(rows.T, columns)
+    # Unlike a matmul, this fuses with what uses it, so an update needs no second copy of the tensor.
+    return functools.reduce(jnp.add, map(jnp.outer, rows, columns))

@@ -22,6 +22,7 @@ from esopt import noise
 from esopt.config import ESConfig
 from esopt.models.decoder import Params
 from esopt.models.errors import UserError, did_you_mean
+from esopt.models.layers import LowRank
 from esopt.rl.seeds import Stream, stream_key
 
 
@@ -39,10 +40,12 @@ def round_stochastically(value: jax.Array, key: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, donate_argnames="tensor")
 def _move(
-    tensor: jax.Array, delta: jax.Array, size: float, start: jax.Array | None, decay: float, key: jax.Array
+    tensor: jax.Array, delta: LowRank | jax.Array, size: float, start: jax.Array | None, decay: float, key: jax.Array
 ) -> jax.Array:
     value = tensor.astype(jnp.float32)
-    change = size * delta if start is None else size * delta - decay * (value - start.astype(jnp.float32))
+    change = size * noise.expand(delta)
+    if start is not None:
+        change -= decay * (value - start.astype(jnp.float32))
     if tensor.dtype == jnp.bfloat16:
         return round_stochastically(value + change, key)
     return value + change
@@ -74,7 +77,7 @@ class Updater:
     ) -> None:
         self._config, self._seed, self._scales, self._start = config, seed, scales, start
         self._optimizer = _make_optimizer(config)
-        self._optimise = jax.jit(self._optimise_all, donate_argnames=("directions", "state"))
+        self._optimise = jax.jit(self._optimise_all, donate_argnames="state")
 
     def init(self, params: Params) -> ESState:
         if self._optimizer is None:
@@ -96,7 +99,7 @@ class Updater:
         rounding_key = stream_key(self._seed, Stream.ROUNDING, generation)
         params = dict(state.params)
 
-        def direction(name: str) -> jax.Array:
+        def direction(name: str) -> LowRank | jax.Array:
             keys = noise.pair_keys(noise_key, name, np.arange(len(coefficients)))
             return noise.weighted_sum(keys, coefficients, params[name].shape, config.rank)
 
@@ -115,7 +118,9 @@ class Updater:
     def _in_units(self, params: Params) -> Params:
         return {name: params[name].astype(jnp.float32) / scale for name, scale in self._scales.items()}
 
-    def _optimise_all(self, directions: Params, state: optax.OptState, params: Params) -> tuple[Any, optax.OptState]:
+    def _optimise_all(
+        self, directions: dict[str, Any], state: optax.OptState, params: Params
+    ) -> tuple[Any, optax.OptState]:
         assert self._optimizer is not None
-        descent = jax.tree.map(jnp.negative, directions)  # We maximise; optax minimises.
+        descent = {name: -noise.expand(total) for name, total in directions.items()}  # We maximise; optax minimises.
         return self._optimizer.update(descent, state, self._in_units(params))

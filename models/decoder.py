@@ -62,6 +62,12 @@ class Block(nn.Module):
         return x + MLP(arch, name="mlp")(RMSNorm(arch.norm_eps, name="post_attention_layernorm")(x)), state
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _apply_block(architecture: Architecture, variables: Any, *arguments: Any) -> Any:
+    """Jitted so that all layers share one trace, which saves seconds and memory at every compilation."""
+    return Block(architecture).apply(variables, *arguments)
+
+
 class Blocks(nn.Module):
     architecture: Architecture
 
@@ -71,7 +77,11 @@ class Blocks(nn.Module):
         states = []
         # Unrolled: a scan over stacked weights would copy each layer's weights at every token.
         for index, state in enumerate(cache.layers):
-            x, state = Block(self.architecture, name=str(index))(x, positions, state)
+            if self.is_initializing():
+                x, state = Block(self.architecture, name=str(index))(x, positions, state)
+            else:
+                variables = {kind: tree.get(str(index), {}) for kind, tree in self.variables.items()}
+                x, state = _apply_block(self.architecture, variables, x, positions, state)
             states.append(state)
         return x, Cache(cache.length + valid.sum(-1), tuple(states))
 

@@ -41,7 +41,7 @@ def slow_direction(config, generation):
 
 
 @pytest.mark.parametrize("antithetic", [True, False])
-@pytest.mark.parametrize("rank", [0, 1, 3])
+@pytest.mark.parametrize("rank", [0, 1, 5])
 def test_the_update_is_the_papers_sum_over_the_noise_that_members_saw(rank, antithetic):
     config = ESConfig(population=4, rank=rank, antithetic=antithetic, step_size=0.1)
     updater = Updater(config, 0, SCALES, START)
