@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Config", "UserError", "evaluate", "export", "generate", "load_config", "replay", "train"]
+__all__ = ["Config", "UserError", "evaluate", "export", "generate", "load_config", "replay", "report", "train"]
 
 # Imported on first use, so that `import esopt` and `esopt --help` do not load JAX.
 _MODULES = {
@@ -15,6 +15,7 @@ _MODULES = {
     "generate": "experiments.inference",
     "load_config": "experiments.presets",
     "replay": "experiments.exporting",
+    "report": "experiments.report",
     "train": "experiments.training",
 }
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from esopt.experiments.exporting import export, replay
     from esopt.experiments.inference import evaluate, generate
     from esopt.experiments.presets import load_config
+    from esopt.experiments.report import report
     from esopt.experiments.training import train
     from esopt.models.errors import UserError
 

@@ -27,7 +27,7 @@ def header(model: Pretrained, seed: int, config: ESConfig, scales: Mapping[str, 
         "jax": jax.__version__,
         "seed": seed,
         "model": {"name": model.address, "revision": model.revision, "dtype": model.config.dtype},
-        "fingerprint": model.weights.fingerprint(),
+        "fingerprint": model.weights.fingerprint,
         "es": dataclasses.asdict(config),
         "scales": dict(scales),
     }
@@ -83,7 +83,7 @@ class SeedLog:
 
     def replay(self, model: Pretrained, steps: int) -> Params:
         """The centre after `steps` generations. No episode is played."""
-        if model.weights.fingerprint() != self.fingerprint:
+        if model.weights.fingerprint != self.fingerprint:
             raise UserError(
                 f"The weights of {model.config.name} are not those that this run started from "
                 f"({self.model.name}). Name the original with --model."

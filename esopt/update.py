@@ -111,8 +111,13 @@ class Updater:
             delta, size = (direction(name), scale * config.step_size) if deltas is None else (deltas.pop(name), scale)
             start = self._start[name] if config.decay_to_start else None
             moved = _move(params[name], delta, size, start, config.decay_to_start, noise.tensor_key(rounding_key, name))
-            # Waiting keeps one tensor's direction in memory, where running ahead would keep many.
-            params[name] = moved.block_until_ready()
+            # The check also waits, which keeps one tensor's direction in memory and not many.
+            if not np.isfinite(moved.sum()):
+                raise UserError(
+                    f"The update of step {generation + 1} made {name} NaN or infinite, and was not saved. "
+                    "Start a new run with a smaller es.step_size, or check es.optimizer_args."
+                )
+            params[name] = moved
         return ESState(params, optimizer_state, state.tied)
 
     def _in_units(self, params: Params) -> Params:

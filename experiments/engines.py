@@ -27,14 +27,15 @@ def build_engine(
     config: Config, split: registry.Split, pool: EnvPool, model: Pretrained, weight_copies: int
 ) -> TextEngine:
     sampling = config.sampling if split == "train" else config.eval_sampling
+    max_context = min(config.rollout.max_context, model.architecture.max_positions)
+    longest_reply = sampling.max_new_tokens or config.sampling.max_new_tokens or pool.rules.max_new_tokens
     sampling = dataclasses.replace(
         sampling,
-        max_new_tokens=sampling.max_new_tokens or config.sampling.max_new_tokens or pool.rules.max_new_tokens,
+        max_new_tokens=min(longest_reply, max_context),
         stop_tokens=sampling.stop_tokens or config.sampling.stop_tokens,
     )
     architecture = model.architecture
     stops = model.chat.stop_table(architecture.vocab_size, sampling.stop_tokens, pool.rules.stop_strings)
-    max_context = min(config.rollout.max_context, architecture.max_positions)
     sampler = Sampler(architecture, sampling, jnp.asarray(stops), max_context)
     chunk_size = config.rollout.chunk_size or chunking.fitting_chunk_size(sampler, model.config.dtype, weight_copies)
     return TextEngine(sampler, model.chat, pool, chunk_size)

@@ -1,5 +1,6 @@
 """Uses a model without training it."""
 
+import dataclasses
 import os
 
 import jax
@@ -17,15 +18,23 @@ from esopt.models.generation import Batch, Sampler
 from esopt.models.pretrained import Pretrained
 
 
-def evaluate(config: Config | str, workdir: str | os.PathLike[str] | None = None) -> dict[str, float]:
-    """The `eval/` metrics of the config's model or, given a `workdir`, of that run's newest checkpoint."""
+def evaluate(config: Config | str | None = None, workdir: str | os.PathLike[str] | None = None) -> dict[str, float]:
+    """The `eval/` metrics of the config's model or, given a `workdir`, of that run's newest checkpoint.
+
+    Without a `config`, the run's own is used.
+    """
+    if workdir is not None:
+        stored = manifest.read(Workdir(workdir))
+        config = load_config(config or manifest.stored_config(stored))
+        manifest.note_evaluation_changes(stored, config)
+    elif config is None:
+        raise UserError("An evaluation needs --config, --workdir or both.")
     config = load_config(config)
     with engines.open_pool(config, "eval") as pool:
         if workdir is None:
             model = Pretrained.find(config.model)
             params = model.weights.load()
         else:
-            manifest.read(Workdir(workdir))  # Refuses what is not a run of a known format.
             model, params = trained_model(Workdir(workdir), config.model, None)
         engine = engines.build_engine(config, "eval", pool, model, weight_copies=1)
         return engines.run_evaluation(config, engine, params)[0]
@@ -41,6 +50,7 @@ def generate(model: str | os.PathLike[str], prompt: str, *, max_new_tokens: int 
             f"The prompt has {len(context)} tokens, and the model takes {architecture.max_positions} with the "
             "reply. Shorten it."
         )
+    sampling = dataclasses.replace(sampling, max_new_tokens=min(max_new_tokens, architecture.max_positions))
     stops = jnp.asarray(found.chat.stop_table(architecture.vocab_size, (), ()))
     batch = Batch(
         Sampler(architecture, sampling, stops, architecture.max_positions),

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from absl import logging
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -37,12 +38,27 @@ def _as_markdown(record: dict[str, Any]) -> str:
     return "\n".join(f"    {line}" for line in text.splitlines())
 
 
+def _set_aside(workdir: Workdir, step: int, rows: int) -> None:
+    """Keeps the longest logs seen. With checkpoints gone, the seed log may be all there is of the weights."""
+    if rows >= len(jsonl.read(workdir.superseded / workdir.metrics.name)):
+        with writing_to(workdir.superseded):
+            workdir.superseded.mkdir(exist_ok=True)
+        for log in (workdir.history, workdir.episodes, workdir.metrics):
+            jsonl.rewrite(workdir.superseded / log.name, jsonl.read(log))
+    logging.warning(
+        "Steps after %d have no checkpoint and are done again. Their logs are in %s.", step, workdir.superseded
+    )
+
+
 class Logbook:
     """Opening it at `step` drops whatever was logged after that step, which the run will now do again."""
 
     def __init__(self, workdir: Workdir, step: int, history_header: dict[str, Any] | None) -> None:
         self._workdir = workdir
-        rows = [row for row in jsonl.read(workdir.metrics) if row.get("step", 0) <= step]
+        logged = jsonl.read(workdir.metrics)
+        rows = [row for row in logged if row.get("step", 0) <= step]
+        if len(rows) < len(logged):
+            _set_aside(workdir, step, len(logged))
         self.last_row = rows[-1] if rows and rows[-1].get("step") == step else None
         finished = step if self.last_row else step - 1
         transcripts = [row for row in jsonl.read(workdir.episodes) if row.get("step", 0) <= finished]

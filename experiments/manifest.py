@@ -1,8 +1,10 @@
 """`config.json`: the settings and inputs of a run, and the check that a resume has the same."""
 
+import dataclasses
 import hashlib
 import importlib.metadata
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ from esopt.experiments import jsonl
 from esopt.experiments.config import Config, as_dict, fields
 from esopt.experiments.overrides import override
 from esopt.experiments.workdir import Workdir
+from esopt.models import hub
 from esopt.models.errors import UserError
 from esopt.models.pretrained import Pretrained
+from esopt.rl import user_code
 from esopt.rl.text_files import read_text
 
 FORMAT, VERSION = "esopt-run", 1
@@ -32,7 +36,7 @@ def _as_json(config: Config) -> dict[str, Any]:
         ) from error
 
 
-def _digest(path: str | None) -> str | None:
+def _digest(path: str | Path | None) -> str | None:
     if path is None or not (file := Path(path).expanduser()).is_file():
         return None
     with file.open("rb") as content:
@@ -47,14 +51,18 @@ def describe(config: Config, model: Pretrained, chunk_size: int) -> dict[str, An
         "config": settings,
         "model_revision": model.revision,
         # Digests of what the fields name. If one differs, it is another run.
-        "inputs": {"model.name": model.weights.fingerprint()} | {name: _digest(settings[name]) for name in _TASK_FILES},
+        "inputs": {
+            "model.name": {"weights": model.weights.fingerprint}
+            | {name: _digest(model.folder / name) for name in hub.SIDE_FILES},
+            **{name: _digest(settings[name]) for name in _TASK_FILES},
+        },
         # If one of these differs, a resume may no longer match an unbroken run bit for bit.
         "conditions": {
             "esopt-jax": esopt.__version__,
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
             "device": jax.devices()[0].device_kind,
             "chunk size": chunk_size,
-            "environment's source": _digest(config.env.name.rpartition(":")[0]),
+            "environment's source": _digest(user_code.source_file(config.env.name)),
         },
     }
 
@@ -87,13 +95,27 @@ def stored_config(manifest: dict[str, Any]) -> Config:
     return override(Config(), manifest["config"])
 
 
-def check_settings(workdir: Workdir, manifest: dict[str, Any], config: Config) -> None:
+def _changes(manifest: dict[str, Any], config: Config) -> Iterator[tuple[str, dataclasses.Field, str]]:
+    """Each field that differs from the run's, with a phrase that says how."""
     before, now = _as_json(stored_config(manifest)), _as_json(config)
-    changed = [
-        f"{name} was {json.dumps(before[name])} and is now {json.dumps(now[name])}"
-        for name, field, _ in fields(config)
-        if before[name] != now[name] and not field.metadata["resumable"]
-    ]
+    for name, field, _ in fields(config):
+        if before[name] != now[name]:
+            yield name, field, f"{name} was {json.dumps(before[name])} and is now {json.dumps(now[name])}"
+
+
+def note_evaluation_changes(manifest: dict[str, Any], config: Config) -> None:
+    """Evaluating a run on other tasks is fine, as long as nobody takes the result for the run's own."""
+    for name, _, phrase in _changes(manifest, config):
+        if name in ("model.name", "model.revision"):
+            logging.warning("%s is ignored: --workdir evaluates the run's checkpoint.", name)
+        elif name.startswith(("model.", "env.", "eval_sampling.", "eval_tasks", "rollout.max_context")):
+            logging.warning("This is not the run's own evaluation: %s.", phrase)
+    if manifest["inputs"].get("env.eval_file") != _digest(config.env.eval_file):
+        logging.warning("This is not the run's own evaluation: the contents of env.eval_file differ.")
+
+
+def check_settings(workdir: Workdir, manifest: dict[str, Any], config: Config) -> None:
+    changed = [phrase for _, field, phrase in _changes(manifest, config) if not field.metadata["resumable"]]
     if changed:
         raise UserError(
             f"Cannot resume the run in {workdir.path}: {'; '.join(changed)}. "

@@ -4,6 +4,7 @@ import base64
 import importlib.resources
 import io
 import json
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,11 @@ def _plot(rows: Sequence[Mapping[str, Any]], panels: Panels, columns: int, heigh
     image = io.BytesIO()
     figure.savefig(image, format="svg")
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def report(workdir: str | os.PathLike[str]) -> Path:
+    """Writes the run's `report.html` from its logs, and returns the path."""
+    return write(Workdir(workdir))
 
 
 def write(workdir: Workdir) -> Path:

@@ -1,10 +1,14 @@
-"""Turns SIGTERM and Ctrl-C into a request to stop once the step is saved."""
+"""Turns SIGTERM and Ctrl-C into a request to stop.
+
+The episodes in flight are dropped, not finished: the same signal may have killed an environment's
+subprocesses, and the rewards after that are wrong.
+"""
 
 import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 
 class Stopped(KeyboardInterrupt):
@@ -12,7 +16,8 @@ class Stopped(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[threading.Event]:
+def stop_requests() -> Iterator[Callable[[], None]]:
+    """Yields a function that raises Stopped once a signal has come."""
     requested = threading.Event()
 
     def handle(number: int, _frame: object) -> None:
@@ -21,13 +26,17 @@ def stop_requests() -> Iterator[threading.Event]:
         requested.set()
         # Not through sys.stderr, in the middle of whose write the signal may have come.
         with contextlib.suppress(OSError):
-            os.write(2, b"\nStopping once this step is saved. Ctrl-C stops at once.\n")
+            os.write(2, b"\nStopping after saving. Another Ctrl-C stops at once.\n")
+
+    def may_continue() -> None:
+        if requested.is_set():
+            raise Stopped("Stopped and saved. The same command continues.")
 
     # Only the main thread may set handlers.
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield requested
+        yield may_continue
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)

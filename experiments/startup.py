@@ -59,6 +59,8 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
         step, state, metrics = _latest_state(workdir, model, algorithm)
         if not stored:
             manifest.write(workdir, described)
+        elif stored["config"] != described["config"]:
+            manifest.write(workdir, stored | {key: described[key] for key in ("config", "model_revision")})
         _keep_model_files(workdir, model)
         logbook = Logbook(workdir, step, algorithm.history_header)
         yield Run(config, workdir, model, algorithm, train_engine, eval_engine, logbook, step, state, metrics)
@@ -66,7 +68,7 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
 
 def _find_model(config: Config, stored: dict[str, Any] | None) -> Pretrained:
     revision = config.model.revision
-    if stored and stored["config"].get("model.name") == config.model.name:
+    if stored and manifest.stored_config(stored).model == config.model:
         revision = stored.get("model_revision") or revision  # The branch on the hub may have moved on.
     return Pretrained.find(dataclasses.replace(config.model, revision=revision))
 

@@ -24,6 +24,7 @@ class Workdir:
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.model_files = self.path / "model_files"  # Config and tokenizer, so that export needs no base model.
+        self.superseded = self.path / "superseded"  # The logs as they were before a resume cut them back.
         self._lock = self.path / ".lock"
 
     @property
@@ -36,6 +37,7 @@ class Workdir:
             self.tensorboard,
             self.checkpoints,
             self.model_files,
+            self.superseded,
             self.config,  # Last, so that a folder which is half cleared is still known as ours.
         ]
 
@@ -43,7 +45,7 @@ class Workdir:
     def claim(self) -> Iterator[None]:
         """Sole use of the folder. The system frees the lock when the process ends, however it ends.
 
-        A new run that is refused before its first update leaves nothing behind.
+        A new run that fails before its first update leaves nothing behind.
         """
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         had_lock_file = self._lock.exists()
@@ -60,10 +62,10 @@ class Workdir:
         try:
             is_new = self._is_new()
             yield
-        except UserError:
+        except BaseException:
             if is_new and not any(self.checkpoints.glob("[0-9]*")) and self._logged_steps() <= 1:
                 self._clear()
-            if not had_lock_file:
+            if not had_lock_file and (not is_new or not self.config.exists()):
                 self._lock.unlink(missing_ok=True)
             with contextlib.suppress(OSError):  # Folders that are not empty stay.
                 for folder in created:

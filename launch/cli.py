@@ -11,7 +11,7 @@ import esopt
 from esopt.experiments.signals import Stopped
 from esopt.launch import arguments
 from esopt.launch.commands import COMMANDS
-from esopt.models.errors import UserError, did_you_mean
+from esopt.models.errors import UserError, did_you_mean, within_memory, writing_to
 
 _HELP_FLAGS = {"-h", "--help", "--helpfull", "--helpshort"}
 
@@ -25,8 +25,10 @@ def run(argv: Sequence[str]) -> int:
     """Returns the exit status."""
     try:
         # Whatever an environment prints must not end up in the result.
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(sys.stderr), within_memory():
             result = _dispatch(argv)
+        with writing_to("standard output"), contextlib.suppress(BrokenPipeError):
+            print(result, flush=True)
     except UserError as error:
         print(f"esopt: {error}", file=sys.stderr)
         return 1
@@ -36,8 +38,6 @@ def run(argv: Sequence[str]) -> int:
     except KeyboardInterrupt:
         print("esopt: Interrupted.", file=sys.stderr)
         return 130
-    with contextlib.suppress(BrokenPipeError):
-        print(result, flush=True)
     return 0
 
 

@@ -36,13 +36,6 @@ def _evaluate(overrides: dict[str, Any], config: str | None = None, workdir: str
     return json.dumps(esopt.evaluate(resolved, workdir))
 
 
-def _report(workdir: str) -> str:
-    from esopt.experiments import report
-    from esopt.experiments.workdir import Workdir
-
-    return str(report.write(Workdir(workdir)))
-
-
 def _configs(argument: str | None = None) -> str:
     if argument is None:
         return "\n".join(f"{name:14} {preset.summary}" for name, preset in PRESETS.items())
@@ -85,7 +78,11 @@ COMMANDS = {
         ("model", "prompt"),
         ("max_new_tokens", "dtype"),
     ),
-    "report": Command(_report, "Write a run's report.html again, also while it trains.", ("workdir",)),
+    "report": Command(
+        lambda workdir: str(esopt.report(workdir)),
+        "Write a run's report.html again, also while it trains.",
+        ("workdir",),
+    ),
     "configs": Command(_configs, "List the presets, or one preset's fields with their help.", argument="[PRESET]"),
     "bench": Command(
         _bench, "Time one ES generation beside a PyTorch loop. Prints JSON.", (), ("model", "repeats"), "es"

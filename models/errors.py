@@ -20,6 +20,20 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 @contextlib.contextmanager
+def within_memory() -> Iterator[None]:
+    """Reports running out of memory as a UserError."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:  # JAX raises a RuntimeError.
+        if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
+            raise
+        raise UserError(
+            "Out of memory. Lower --config.rollout.chunk_size, which a resume allows, or else "
+            "rollout.max_context or es.rank; or use bfloat16 or a smaller model."
+        ) from error
+
+
+@contextlib.contextmanager
 def writing_to(path: str | os.PathLike[str]) -> Iterator[None]:
     """Reports a full disk or an unwritable `path` as a UserError."""
     try:

@@ -21,6 +21,8 @@ _SHARD_BYTES = 2 * 10**9  # The host holds one shard at a time.
 def check_destination(out: Path, dtype: str) -> None:
     if dtype not in DTYPES:
         raise UserError(f"--dtype must be one of {', '.join(DTYPES)}; not {dtype!r}.")
+    if out.resolve() == Path.cwd():
+        raise UserError("--out is the current folder, which an export would replace. Name a new folder inside it.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder. Choose another --out, or remove it.")
 

@@ -1,6 +1,7 @@
 """Reads a checkpoint's safetensors one tensor at a time, so that no second copy of the model is held."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -93,11 +94,11 @@ class StoredWeights(Mapping[str, np.ndarray]):
             params[name] = jnp.array(tensor)
         return params
 
+    @functools.cached_property
     def fingerprint(self) -> str:
-        """Tells checkpoints apart cheaply, by the leading rows of every tensor. Sharding does not change it."""
+        """A SHA-256 of all tensors, in `dtype`. How they are sharded into files does not change it."""
         digest = hashlib.sha256()
-        for name, shape in sorted(self.shapes.items()):
-            with _open(self._paths[name]) as file:
-                leading = file.get_slice(name)[: min(shape[0], 8 if len(shape) > 1 else shape[0])]
-            digest.update(f"{name}{shape}".encode() + leading.astype("<f4").tobytes())
+        for name in sorted(self):
+            digest.update(name.encode())
+            digest.update(self[name].view(np.uint8).data)
         return digest.hexdigest()

@@ -5,7 +5,7 @@ Axes: P members and B tasks of one batch.
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import jax
@@ -51,6 +51,7 @@ class TextEngine:
     codec: Codec
     pool: EnvPool
     chunk_size: int  # Most episodes on the device at once.
+    may_continue: Callable[[], None] = lambda: None  # Raises to abandon a run; asked once environments answer.
 
     def run(self, population: Population, seeds: Sequence[int], key: jax.Array) -> list[list[Trajectory]]:
         """Trajectories by member, then by task. All members get the same tasks and sampling randomness."""
@@ -80,7 +81,9 @@ class TextEngine:
     def _play(
         self, episodes: Mapping[Row, Episode], batch: generation.Batch, seeds: np.ndarray, key: jax.Array
     ) -> None:
-        for row, first in self.pool.reset({row: episode.seed for row, episode in episodes.items()}).items():
+        openings = self.pool.reset({row: episode.seed for row, episode in episodes.items()})
+        self.may_continue()
+        for row, first in openings.items():
             if isinstance(first, Failure):
                 self._fail(episodes[row], first)
             else:
@@ -91,7 +94,9 @@ class TextEngine:
                 return
             replies = batch.reply(contexts, sampling_keys(key, turn, seeds))
             texts = {row: episodes[row].record_reply(reply) for row, reply in replies.items()}
-            for row, transition in self.pool.step(texts).items():
+            transitions = self.pool.step(texts)
+            self.may_continue()
+            for row, transition in transitions.items():
                 if isinstance(transition, Failure):
                     self._fail(episodes[row], transition)
                 else:

@@ -44,6 +44,12 @@ def load(address: str) -> Any:
     return getattr(module, name)
 
 
+def source_file(address: str) -> str | None:
+    """Where something that was loaded came from."""
+    source = address.rpartition(":")[0]
+    return source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", None)
+
+
 def _make_importable(folder: Path) -> None:
     # Last on the path, so that the user's files never shadow a library.
     if str(folder) not in sys.path:

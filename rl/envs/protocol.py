@@ -75,7 +75,9 @@ def checked_step(env: TextEnv, reply: str) -> Transition:
     if not isinstance(observation, str):
         raise ProtocolError(f"returned the observation {reprlib.repr(observation)}, which is not text")
     if not _is_finite(reward):
-        raise ProtocolError(f"returned the reward {reprlib.repr(reward)}, which is not a finite number")
+        raise ProtocolError(
+            f"returned the reward {reprlib.repr(reward)}, which is not a finite number below 1e30 in size"
+        )
     success = info.get("success") if isinstance(info, Mapping) else None
     return Transition(
         observation,
@@ -88,6 +90,6 @@ def checked_step(env: TextEnv, reply: str) -> Transition:
 
 def _is_finite(reward: Any) -> bool:
     try:
-        return math.isfinite(reward)
+        return math.isfinite(reward) and abs(float(reward)) < 1e30  # Sums must stay finite in float32 too.
     except (TypeError, ValueError, OverflowError):
         return False

@@ -38,6 +38,8 @@ class RunningTotal:
             raise UserError(
                 f"env.horizon must be {_HORIZONS[0]} to {_HORIZONS[-1]}, as totals have one digit; not {horizon}."
             )
+        if split not in ("train", "eval"):
+            raise UserError(f"split must be train or eval, not {split!r}.")
         self._sequences = sequences(horizon, split)
         self._horizon = horizon
         self.num_tasks = len(self._sequences)

@@ -27,7 +27,7 @@ def read_puzzles(path: str) -> tuple[Grid, ...]:
 @functools.lru_cache(maxsize=4)
 def _read(file: Path, *_version: object) -> tuple[Grid, ...]:
     puzzles = []
-    for place, entry in _entries(read_text(file)):
+    for place, entry in _entries(file):
         try:
             puzzles.append(_grid(entry))
         except (ValueError, RecursionError) as error:
@@ -38,10 +38,13 @@ def _read(file: Path, *_version: object) -> tuple[Grid, ...]:
     return tuple(puzzles)
 
 
-def _entries(text: str) -> Iterator[tuple[str, Any]]:
+def _entries(file: Path) -> Iterator[tuple[str, Any]]:
+    text = read_text(file)
     try:
         whole = json.loads(text)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError) and re.match(r"\s*[\[{][ \t]*\n", text):  # One value, on many lines.
+            raise UserError(f"{file}, line {error.lineno}: it is not valid JSON ({error.msg}). {_EXPECTED}") from error
         whole = None
     if isinstance(whole, dict):
         yield "puzzle 1", whole
@@ -51,12 +54,14 @@ def _entries(text: str) -> Iterator[tuple[str, Any]]:
     else:
         for number, line in enumerate(text.split("\n"), 1):
             line = line.strip("\ufeff\x1a").strip()  # Marks that joining files leaves behind.
-            if line and not line.startswith("#"):
+            if line and not line.startswith(("#", "//", "```")):
                 yield f"line {number}", line
 
 
 def _is_row(item: Any) -> bool:
-    return isinstance(item, str | list) and len(item) == 9 and not isinstance(item[0], list)
+    return (
+        isinstance(item, str | list) and len(item) == 9 and not (isinstance(item[0], str | list) and len(item[0]) == 9)
+    )
 
 
 def _grid(entry: Any) -> Grid:

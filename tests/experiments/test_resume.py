@@ -1,4 +1,5 @@
 import errno
+import io
 import json
 import os
 import resource
@@ -6,13 +7,15 @@ import shutil
 import signal
 import time
 
+import jax.numpy as jnp
 import pytest
+import safetensors.numpy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import esopt
 from esopt.experiments import checkpoints, engines, jsonl
 from esopt.rl import seeds
-from tests import runs
+from tests import runs, tiny
 from tests.runs import ENVS
 
 TEN_STEPS = {"steps": 10, "es__optimizer": "adam", "checkpoint_every": 4}
@@ -46,7 +49,7 @@ def copy(unbroken, workdir):
 
 @pytest.mark.parametrize(
     ("action", "step", "status", "saved"),
-    [("SIGKILL", 7, -signal.SIGKILL, [4]), ("SIGKILL", 3, -signal.SIGKILL, []), ("SIGTERM", 6, 75, [4, 6])],
+    [("SIGKILL", 7, -signal.SIGKILL, [4]), ("SIGKILL", 3, -signal.SIGKILL, []), ("SIGTERM", 6, 75, [4, 5])],
 )
 def test_the_same_command_resumes_after_a_signal(model_folder, unbroken, workdir, action, step, status, saved):
     arguments = ["train", f"--workdir={workdir}", *runs.flags(model_folder, **TEN_STEPS)]
@@ -203,3 +206,60 @@ def test_a_new_run_that_is_refused_leaves_nothing(config, tmp_path, change):
         with pytest.raises(esopt.UserError):
             esopt.train(esopt.load_config(config, change), workdir)
         assert runs.snapshot(tmp_path) == {tmp_path / "notes.txt": b"mine"}
+
+
+def test_logs_that_are_ahead_of_the_checkpoints_are_kept(config, unbroken, copy, monkeypatch):
+    shutil.rmtree(copy / "checkpoints")
+    monkeypatch.setenv("TRIP_SEED", task_of(1))
+    monkeypatch.setenv("TRIP_ACTION", "raise")
+    with pytest.raises(esopt.UserError, match="tripped"):
+        esopt.train(config, copy)
+    tiny.assert_identical(runs.exported(copy / "superseded", esopt.replay), runs.exported(unbroken))
+
+
+def test_a_resume_stores_the_fields_that_it_may_change(config, copy):
+    esopt.train(esopt.load_config(config, {"env.on_error": "exclude"}), copy)
+    assert json.loads((copy / "config.json").read_text())["config"]["env.on_error"] == "exclude"
+
+
+@pytest.mark.parametrize("part", ["last row", "template"])
+def test_any_change_to_the_base_model_is_noticed(config, model_folder, copy, tmp_path, part):
+    base = shutil.copytree(model_folder, tmp_path / "base")
+    if part == "template":
+        tiny.write_tokenizer(base, tiny.TEMPLATE + " ")
+    else:
+        tensors = tiny.read_tensors(base)
+        tensors["model.embed_tokens.weight"][-1] += 1
+        safetensors.numpy.save_file(tensors, base / "model.safetensors")
+    with pytest.raises(esopt.UserError, match=r"contents of model\.name"):
+        esopt.train(esopt.load_config(config, {"model.name": base}), copy)
+
+
+def test_weights_that_turn_nan_are_not_saved(config, workdir):
+    with pytest.raises(esopt.UserError, match=r"step 1 made .* NaN"):
+        esopt.train(esopt.load_config(config, {"es.optimizer_args": {"b2": 1}}), workdir)
+    assert not workdir.exists()
+
+
+def test_running_out_of_memory_names_the_remedy(config, workdir, monkeypatch):
+    monkeypatch.setattr(engines, "run_evaluation", lambda *_: jnp.zeros((2**25, 2**25)).block_until_ready())
+    with pytest.raises(esopt.UserError, match="chunk_size"):
+        esopt.train(config, workdir)
+    assert not workdir.exists()
+
+
+def test_a_dead_progress_pipe_does_not_end_the_run(config, unbroken, workdir, monkeypatch):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    monkeypatch.setattr("sys.stderr", Closed())
+    esopt.train(config, workdir)
+    runs.assert_same_run(workdir, unbroken)
+
+
+def test_an_evaluation_that_is_not_the_runs_own_says_so(config, unbroken, caplog):
+    assert esopt.evaluate(workdir=unbroken).items() <= runs.metrics(unbroken)[-1].items()
+    assert "own evaluation" not in caplog.text
+    esopt.evaluate(esopt.load_config(config, {"env.max_turns": 1, "model.name": "other"}), unbroken)
+    assert "env.max_turns was null and is now 1" in caplog.text and "model.name is ignored" in caplog.text

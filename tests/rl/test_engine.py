@@ -149,8 +149,8 @@ def test_sampled_ids_win_over_the_template_and_the_tokenizer(model):
 FAULTS = {
     "raise": r"raised KeyError: 'no such door' at .*envs.py, line \d+",
     "exit": "raised SystemExit",
-    "hang": "did not answer within 2 seconds",
-    "spin": "did not answer within 2 seconds",
+    "hang": "did not answer within 4 seconds",
+    "spin": "did not answer within 4 seconds",
     "nan": "reward nan",
     "inf": "reward inf",
     "none": "reward None",
@@ -164,8 +164,8 @@ FAULTS = {
 def test_a_faulty_environment_is_an_error_or_a_counted_exclusion(make_engine, centre, fault):
     factory = functools.partial(envs.Faulty, fault)
     with pytest.raises(UserError, match=f"mine, on the task with seed 6, .*{FAULTS[fault]}.*on_error=exclude"):
-        make_engine(factory, timeout=2).run(centre, SEEDS, KEY)
-    engine = make_engine(factory, timeout=2, on_error="exclude")
+        make_engine(factory, timeout=4).run(centre, SEEDS, KEY)
+    engine = make_engine(factory, timeout=4, on_error="exclude")
     played = engine.run(centre, SEEDS, KEY)
     assert [[np.isnan(episode.total_reward) for episode in member] for member in played] == [[False, False, True]] * 4
     assert trajectory.summarise(flat(played))["env_errors"] == 4
@@ -178,7 +178,7 @@ def test_a_step_with_nothing_to_score_is_an_error_even_by_choice(make_engine, ce
 
 
 def test_environments_step_at_once_each_on_its_own_thread_and_are_closed(make_engine, centre):
-    everyone, made, closed = threading.Barrier(12, timeout=20), [], []
+    everyone, made, closed = threading.Barrier(12, timeout=40), [], []
 
     class Together(envs.Letters):
         def __init__(self):

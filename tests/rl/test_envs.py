@@ -144,6 +144,15 @@ def test_a_malformed_puzzle_line_is_named(tmp_path, line, cause):
         read_puzzles(str(tmp_path / "bad.jsonl"))
 
 
+def test_json_lists_of_puzzles(tmp_path):
+    rows = [COMPACT[0][start : start + 9] for start in range(0, 81, 9)]
+    (tmp_path / "nine").write_text(json.dumps([rows] * 9))
+    assert read_puzzles(str(tmp_path / "nine")) == PUZZLES[:1] * 9
+    (tmp_path / "broken").write_text(f'[\n"{COMPACT[0]}",\n"{COMPACT[1]}" "x"\n]')
+    with pytest.raises(UserError, match="line 3: it is not valid JSON"):
+        read_puzzles(str(tmp_path / "broken"))
+
+
 def test_the_horizon_selects_from_a_puzzle_file(tmp_path):
     (tmp_path / "puzzles").write_text(JSON_LINES, encoding="utf-8")
     env = Sudoku(horizon=5, task_file=str(tmp_path / "puzzles"))
@@ -171,6 +180,7 @@ def test_a_users_factory_gets_only_what_the_config_gives():
         ({"name": f"{ENVS}:Letters", "args": {"context": "all"}}, "context must be one of"),
         ({"name": "sudoku", "train_file": "nowhere.jsonl"}, "Cannot read nowhere.jsonl"),
         ({"horizon": 9}, "1 to 6"),
+        ({"args": {"split": "test"}}, "train or eval"),
     ],
 )
 def test_an_environment_that_cannot_start(settings, message):
