@@ -126,9 +126,11 @@ def test_no_room_for_a_checkpoint_or_an_export(config, unbroken, copy, tmp_path)
             esopt.export(copy, tmp_path / "out")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [path.name for path in (copy / "checkpoints").iterdir()] == ["8"]
+    assert checkpoints.saved_steps(copy / "checkpoints") == [8]
     assert list(tmp_path.iterdir()) == [copy]
     esopt.train(config, copy)
+    # Orbax's threads may write on after a failure; the next save clears what they leave.
+    assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["10", "8"]
     runs.assert_same_run(copy, unbroken)
 
 

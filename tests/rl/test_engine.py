@@ -95,9 +95,13 @@ def test_members_share_tasks_and_randomness_but_steps_do_not(make_engine, centre
     engine = make_engine()
     first, second = engine.run(centre, SEEDS, KEY), engine.run(centre, SEEDS, jax.random.key(1))
     assert len({tuple(episode.replies for episode in member) for member in first}) == 1
-    assert len({reply for episode in first[0] + second[0] for reply in episode.replies}) == 2 * sum(
-        len(e.replies) for e in first[0]
-    )
+    # Ids, since different bytes can decode to the same replacement characters.
+    sampled = [
+        tuple(episode.tokens[episode.action_mask & (episode.turns == turn)].tolist())
+        for episode in first[0] + second[0]
+        for turn in range(len(episode.replies))
+    ]
+    assert len(set(sampled)) == len(sampled) > 6
 
 
 def test_nothing_compiles_after_warm_up(model, make_engine, compilations):
