@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from absl import logging
 from orbax.checkpoint import v1 as ocp
 
 from esopt.models import decoder
 from esopt.models.architecture import Architecture
 from esopt.models.errors import UserError, writing_to
+
+# Each of Orbax's threads logs a traceback for a failure that also reaches us, and that we report once.
+logging.get_absl_logger().addFilter(lambda record: not (record.exc_info and "orbax" in Path(record.pathname).parts))
 
 
 def saved_steps(folder: Path) -> list[int]:

@@ -33,6 +33,7 @@ class Run:
     step: int  # Updates made so far.
     state: Any  # The algorithm's, after `step` updates.
     metrics: dict[str, float]  # Of the last update.
+    last_save: int | None = None  # The step of the last checkpoint that was begun.
 
 
 def _make_algorithm(config: Config, model: Pretrained) -> Algorithm:

@@ -113,7 +113,9 @@ def _is_due(step: int, every: int) -> bool:
 
 
 def _save(run: Run) -> None:
-    if run.step not in checkpoints.saved_steps(run.workdir.checkpoints):
+    # A save that failed is not tried again: Orbax's threads may still be writing it.
+    if run.step not in (run.last_save, *checkpoints.saved_steps(run.workdir.checkpoints)):
+        run.last_save = run.step
         checkpoints.save(run.workdir.checkpoints, run.step, run.state, run.metrics, run.config.keep_checkpoints)
 
 

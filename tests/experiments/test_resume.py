@@ -115,7 +115,7 @@ def test_a_disk_that_fills_in_the_middle_of_a_line(config, unbroken, workdir, mo
     runs.assert_same_run(workdir, unbroken)
 
 
-def test_no_room_for_a_checkpoint_or_an_export(config, unbroken, copy, tmp_path):
+def test_no_room_for_a_checkpoint_or_an_export(config, unbroken, copy, tmp_path, caplog):
     shutil.rmtree(copy / "checkpoints" / "10")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))  # A real failure inside the native writers.
@@ -128,6 +128,7 @@ def test_no_room_for_a_checkpoint_or_an_export(config, unbroken, copy, tmp_path)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert checkpoints.saved_steps(copy / "checkpoints") == [8]
     assert list(tmp_path.iterdir()) == [copy]
+    assert "Traceback" not in caplog.text
     esopt.train(config, copy)
     # Orbax's threads may write on after a failure; the next save clears what they leave.
     assert sorted(path.name for path in (copy / "checkpoints").iterdir()) == ["10", "8"]
