@@ -38,7 +38,8 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, fl
             # Keeps the finished steps, unless a half-done update has consumed the weights.
             if run.step > 0 and not any(tensor.is_deleted() for tensor in run.state.params.values()):
                 _save(run)
-                report.write(run.workdir)
+                with contextlib.suppress(UserError):  # It must not hide why the run stopped.
+                    report.write(run.workdir)
             raise
         _save(run)
         report.write(run.workdir)
