@@ -13,7 +13,7 @@ _MODULES = {
     "evaluate": "experiments.inference",
     "export": "experiments.exporting",
     "generate": "experiments.inference",
-    "load_config": "experiments.presets",
+    "load_config": "experiments.loading",
     "replay": "experiments.exporting",
     "report": "experiments.report",
     "train": "experiments.training",
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from esopt.experiments.config import Config
     from esopt.experiments.exporting import export, replay
     from esopt.experiments.inference import evaluate, generate
-    from esopt.experiments.presets import load_config
+    from esopt.experiments.loading import load_config
     from esopt.experiments.report import report
     from esopt.experiments.training import train
     from esopt.models.errors import UserError

@@ -22,7 +22,7 @@ class ESConfig(Options):
         "Whether σ and α are multiples of each tensor's starting RMS.",
         choices=("relative", "absolute"),
     )
-    shaping: str = option("zscore", "From rewards to weights.", choices=("zscore", "centered_rank", "none"))
+    shaping: str = option("zscore", "From rewards to weights.", choices=("zscore", "centered_rank", "centered", "none"))
     trainable: str = option(".*", "Train the tensors in whose Hugging Face name this regular expression occurs.")
     optimizer: str | None = option(None, "An optax optimiser, such as adam. Unset: the stateless update.")
     optimizer_args: dict[str, Any] = option({}, "The optimiser's other arguments, as JSON.")

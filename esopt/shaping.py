@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-# Returns this close, relative to their size, differ only by the order of a sum.
-_TIE_TOLERANCE = 1e-12
+from esopt.rl.trajectory import TIE_TOLERANCE
 
 
 def fitness(returns: np.ndarray) -> np.ndarray:
@@ -35,7 +34,7 @@ def member_weights(fitness: np.ndarray, shaping: str) -> np.ndarray:
 
 def _merge_ties(rewards: np.ndarray) -> np.ndarray:
     ordered = np.sort(rewards)
-    levels = ordered[np.diff(ordered, prepend=-np.inf) > _TIE_TOLERANCE * np.abs(rewards).max()]
+    levels = ordered[np.diff(ordered, prepend=-np.inf) > TIE_TOLERANCE * np.abs(rewards).max()]
     return levels[np.searchsorted(levels, rewards, side="right") - 1]
 
 
@@ -53,5 +52,6 @@ def _centred_ranks(rewards: np.ndarray) -> np.ndarray:
 _RULES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "zscore": _zscores,
     "centered_rank": _centred_ranks,
+    "centered": lambda rewards: rewards - rewards.mean(),
     "none": np.copy,
 }

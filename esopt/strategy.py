@@ -10,14 +10,14 @@ from esopt.config import ESConfig
 from esopt.models.decoder import Params
 from esopt.models.pretrained import Pretrained
 from esopt.population import NoisyPopulation
-from esopt.rl.algorithm import Play, StepReport
+from esopt.rl.algorithm import Clock, Play, StepReport
 from esopt.rl.seeds import Stream, stream_key
 from esopt.update import ESState, Updater
 
 
 class EvolutionStrategy:
-    def __init__(self, model: Pretrained, config: ESConfig, seed: int, generations: int) -> None:
-        self._config, self._seed, self._generations = config, seed, generations
+    def __init__(self, model: Pretrained, config: ESConfig, seed: int) -> None:
+        self._config, self._seed = config, seed
         self._scales = noise.tensor_scales(model.weights, config)
         self._updater = Updater(config, seed, self._scales, model.weights)
         self.history_header: dict[str, Any] | None = seed_log.header(model, seed, config, self._scales)
@@ -27,9 +27,9 @@ class EvolutionStrategy:
     def init(self, params: Params) -> ESState:
         return self._updater.init(params)
 
-    def step(self, state: ESState, generation: int, play: Play) -> tuple[ESState, StepReport]:
-        config = self._config
-        sigma = schedules.sigma_at(generation, self._generations, config)
+    def step(self, state: ESState, clock: Clock, play: Play) -> tuple[ESState, StepReport]:
+        config, generation = self._config, clock.step
+        sigma = schedules.sigma_at(generation, clock.planned, config)
         key = stream_key(self._seed, Stream.NOISE, generation)
         played = play(NoisyPopulation(state.params, self._scales, key, sigma, config))
 

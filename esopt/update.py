@@ -21,8 +21,9 @@ import optax
 from esopt import noise
 from esopt.config import ESConfig
 from esopt.models.decoder import Params
-from esopt.models.errors import UserError, did_you_mean
+from esopt.models.errors import UserError
 from esopt.models.layers import LowRank
+from esopt.rl import optimizers
 from esopt.rl.seeds import Stream, stream_key
 
 
@@ -40,33 +41,21 @@ def round_stochastically(value: jax.Array, key: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, donate_argnames="tensor")
 def _move(
-    tensor: jax.Array, delta: LowRank | jax.Array, size: float, start: jax.Array | None, decay: float, key: jax.Array
+    tensor: jax.Array,
+    delta: LowRank | jax.Array,
+    size: float,
+    start: jax.Array | None,
+    decay: float,
+    key: jax.Array | None,
 ) -> jax.Array:
+    """With a `key`, for a bfloat16 tensor."""
     value = tensor.astype(jnp.float32)
     change = size * noise.expand(delta)
     if start is not None:
         change -= decay * (value - start.astype(jnp.float32))
-    if tensor.dtype == jnp.bfloat16:
+    if key is not None:
         return round_stochastically(value + change, key)
     return value + change
-
-
-def _make_optimizer(config: ESConfig) -> optax.GradientTransformation | None:
-    if config.optimizer is None:
-        return None
-    if not hasattr(optax, config.optimizer.lower()):
-        hint = did_you_mean(config.optimizer, optax.__all__)
-        raise UserError(f"es.optimizer: optax has no {config.optimizer!r}.{hint} Try sgd, adam or adamw.")
-    try:
-        optimizer = getattr(optax, config.optimizer.lower())(learning_rate=config.step_size, **config.optimizer_args)
-        probe = {"tensor": jnp.ones(2)}
-        jax.eval_shape(lambda: optimizer.update(probe, optimizer.init(probe), probe))
-    except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(
-            f"es.optimizer: optax.{config.optimizer} does not work here ({error}). It must take a learning_rate "
-            "and need only gradients; check es.optimizer_args too."
-        ) from error
-    return optimizer
 
 
 class Updater:
@@ -76,14 +65,15 @@ class Updater:
         self, config: ESConfig, seed: int, scales: Mapping[str, float], start: Mapping[str, np.ndarray]
     ) -> None:
         self._config, self._seed, self._scales, self._start = config, seed, scales, start
-        self._optimizer = _make_optimizer(config)
+        self._optimizer = None
+        if config.optimizer is not None:
+            self._optimizer = optimizers.named(config.optimizer, config.step_size, config.optimizer_args, "es")
         self._optimise = jax.jit(self._optimise_all, donate_argnames="state")
 
     def init(self, params: Params) -> ESState:
         if self._optimizer is None:
             return ESState(params, (), jnp.int32(0))
-        # Copied, because an optimiser may put one array in two places and donation needs them apart.
-        return ESState(params, jax.tree.map(jnp.copy, self._optimizer.init(self._in_units(params))), jnp.int32(0))
+        return ESState(params, optimizers.initial_state(self._optimizer, self._in_units(params)), jnp.int32(0))
 
     def coefficients(self, weights: np.ndarray) -> np.ndarray:
         """What each pair's noise counts in the direction, from the members' `weights` [G]."""
@@ -110,7 +100,8 @@ class Updater:
         for name, scale in self._scales.items():
             delta, size = (direction(name), scale * config.step_size) if deltas is None else (deltas.pop(name), scale)
             start = self._start[name] if config.decay_to_start else None
-            moved = _move(params[name], delta, size, start, config.decay_to_start, noise.tensor_key(rounding_key, name))
+            key = noise.tensor_key(rounding_key, name) if params[name].dtype == jnp.bfloat16 else None
+            moved = _move(params[name], delta, size, start, config.decay_to_start, key)
             # The check also waits, which keeps one tensor's direction in memory and not many.
             if not np.isfinite(moved.sum()):
                 raise UserError(

@@ -80,5 +80,5 @@ def _reading(path: Path) -> Iterator[Path]:
     except Exception as error:  # Orbax and TensorStore report damage with many types.
         raise UserError(
             f"The checkpoint {path} cannot be read ({str(error).partition(chr(10))[0][:200]}). Move that folder "
-            "away to fall back on the one before it, or rebuild the weights with `esopt replay`."
+            "away to fall back on the one before it, or rebuild the weights of an ES run with `esopt replay`."
         ) from error

@@ -2,31 +2,62 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from esopt.config import ESConfig
-from esopt.models.config import ModelConfig, SamplingConfig
+from esopt.experiments.sweep.config import SweepConfig
+from esopt.models.config import SMALL, ModelConfig, SamplingConfig, SmallConfig
 from esopt.models.options import Options, option
 from esopt.rl.config import EnvConfig, RolloutConfig
+from esopt.rl.gradients.config import GRPOConfig, PPOConfig
+
+# The group of fields that each algorithm reads.
+GROUP_OF = {"es": "es", "grpo": "grpo", "dr_grpo": "grpo", "dapo": "grpo", "ppo": "ppo"}
+BUDGET_UNITS = SweepConfig.__dataclass_fields__["unit"].metadata["choices"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BudgetConfig(Options):
+    amount: float | None = option(None, "Ends the run before `steps` once another step would exceed this.", above=0)
+    unit: str = option("episodes", "Tokens are the generated ones; seconds leave out compiling.", choices=BUDGET_UNITS)
+    evaluations: int = option(0, "Also evaluate after each of so many equal parts of the budget.", at_least=0)
+    target_reward: float | None = option(None, "Ends the run at the first evaluation with this reward.")
+
+
+class Origin(NamedTuple):
+    """How a config was made, so that it can be made again with the defaults of another algorithm."""
+
+    preset: str | None = None
+    algorithm: str = "es"  # Whose defaults it holds.
+    chosen: frozenset[str] = frozenset()  # The fields that the user has set.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(Options):
-    algorithm: str = option("es", "The training method.", choices=("es",))
+    algorithm: str = option("es", "The training method. It brings its own defaults.", choices=tuple(GROUP_OF))
     seed: int = option(0, "Fixes the noise, the training tasks and the sampling.", at_least=0, at_most=2**31 - 1)
     steps: int = option(100, "Updates; for ES, generations.", at_least=0)
-    tasks_per_step: int = option(4, "Tasks that every member plays in a step.", at_least=1)
+    tasks_per_step: int = option(4, "Tasks in a step. Each is played by every member, or by a group.", at_least=1)
     eval_tasks: int = option(64, "Held-out tasks, capped by those there are.", at_least=1, at_most=10**6)
+    eval_split: str = option(
+        "eval", "validation is for tuning: training's kind of task, from other seeds.", choices=("eval", "validation")
+    )
     eval_every: int = option(10, "Steps between evaluations; 0 is first and last only.", at_least=0, resumable=True)
     checkpoint_every: int = option(10, "Steps between checkpoints; 0 is last only.", at_least=0, resumable=True)
     keep_checkpoints: int = option(2, "How many of the newest checkpoints stay.", at_least=1, resumable=True)
     transcripts: int = option(4, "Episodes saved from each evaluation.", at_least=0, resumable=True)
+    budget: BudgetConfig = dataclasses.field(default_factory=BudgetConfig)
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    small: SmallConfig = dataclasses.field(default_factory=SmallConfig)
     env: EnvConfig = dataclasses.field(default_factory=EnvConfig)
     rollout: RolloutConfig = dataclasses.field(default_factory=RolloutConfig)
     sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
     eval_sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
     es: ESConfig = dataclasses.field(default_factory=ESConfig)
+    grpo: GRPOConfig = dataclasses.field(default_factory=GRPOConfig)
+    ppo: PPOConfig = dataclasses.field(default_factory=PPOConfig)
+    sweep: SweepConfig = dataclasses.field(default_factory=SweepConfig)
+    _origin: Origin = dataclasses.field(default=Origin(), compare=False, repr=False)
 
 
 def fields(config: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Field, Any]]:
@@ -35,10 +66,25 @@ def fields(config: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fie
         value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
             yield from fields(value, f"{prefix}{field.name}.")
-        else:
+        elif not field.name.startswith("_"):
             yield prefix + field.name, field, value
+
+
+def why_ignored(config: Config, name: str) -> str | None:
+    """Why a run of `config` does not read the field `name`; None if it does."""
+    group = name.rpartition(".")[0]
+    if group in GROUP_OF.values() and group != GROUP_OF[config.algorithm]:
+        return f"the algorithm is {config.algorithm}"
+    if group == "small" and config.model.name != SMALL:
+        return f"model.name is not {SMALL}"
+    return "this is one run and not `esopt sweep`" if group == "sweep" else None
 
 
 def as_dict(config: Config) -> dict[str, Any]:
     """By dotted name."""
     return {name: value for name, _, value in fields(config)}
+
+
+def run_settings(config: Config) -> dict[str, Any]:
+    """The part of `as_dict` that a run reads."""
+    return {name: value for name, value in as_dict(config).items() if not why_ignored(config, name)}

@@ -1,49 +1,95 @@
-"""Builds the rollout engine that a config describes, and evaluates with it."""
+"""Builds the rollout engine that a config describes, and plays and evaluates with it."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator
 
+import jax
 import jax.numpy as jnp
 
 from esopt.experiments.config import Config
+from esopt.models.config import SMALL, SamplingConfig
 from esopt.models.decoder import Params
+from esopt.models.errors import UserError
 from esopt.models.generation import Sampler
 from esopt.models.pretrained import Pretrained
 from esopt.rl import chunking, seeds, trajectory
-from esopt.rl.engine import TextEngine, Unperturbed
-from esopt.rl.envs import registry
+from esopt.rl.algorithm import Play
+from esopt.rl.device_engine import DeviceEngine
+from esopt.rl.engine import Engine, Population, Unperturbed
+from esopt.rl.envs import device_protocol, registry
+from esopt.rl.envs.device_protocol import CheckedEnv
 from esopt.rl.envs.pool import EnvPool
+from esopt.rl.text_engine import TextEngine
 from esopt.rl.trajectory import Trajectory
+
+_SMALL_CHUNK_ON_A_CPU = 256  # More small episodes than this fall out of its caches.
 
 
 @contextlib.contextmanager
-def open_pool(config: Config, split: registry.Split) -> Iterator[EnvPool]:
-    with contextlib.closing(EnvPool(registry.factory(config.env, split), config.env)) as pool:
-        yield pool
+def open_env(config: Config, split: registry.Split) -> Iterator[EnvPool | CheckedEnv]:
+    split = "train" if config.eval_split == "validation" else split
+    if registry.is_on_device(config.env):
+        yield device_protocol.load(config.env, split)
+    else:
+        with contextlib.closing(EnvPool(registry.factory(config.env, split), config.env)) as pool:
+            yield pool
 
 
 def build_engine(
-    config: Config, split: registry.Split, pool: EnvPool, model: Pretrained, weight_copies: int
-) -> TextEngine:
+    config: Config, split: registry.Split, env: EnvPool | CheckedEnv, model: Pretrained, weight_copies: int
+) -> Engine:
     sampling = config.sampling if split == "train" else config.eval_sampling
-    max_context = min(config.rollout.max_context, model.architecture.max_positions)
-    longest_reply = sampling.max_new_tokens or config.sampling.max_new_tokens or pool.rules.max_new_tokens
+    architecture, dtype = model.architecture, model.config.dtype
+    if isinstance(env, CheckedEnv):
+        _check_fit(config, env, model, sampling)
+        chunk_size = config.rollout.chunk_size or chunking.fitting_chunk_size(
+            architecture, env.tokens, dtype, weight_copies
+        )
+        if not config.rollout.chunk_size and jax.default_backend() == "cpu":
+            chunk_size = min(chunk_size, _SMALL_CHUNK_ON_A_CPU)
+        return DeviceEngine(architecture, sampling, env, config.env, chunk_size, config.transcripts * (split == "eval"))
+
+    max_context = min(config.rollout.max_context, architecture.max_positions)
     sampling = dataclasses.replace(
         sampling,
-        max_new_tokens=min(longest_reply, max_context),
+        max_new_tokens=sampling.max_new_tokens or config.sampling.max_new_tokens or env.rules.max_new_tokens,
         stop_tokens=sampling.stop_tokens or config.sampling.stop_tokens,
     )
-    architecture = model.architecture
-    stops = model.chat.stop_table(architecture.vocab_size, sampling.stop_tokens, pool.rules.stop_strings)
-    sampler = Sampler(architecture, sampling, jnp.asarray(stops), max_context)
-    chunk_size = config.rollout.chunk_size or chunking.fitting_chunk_size(sampler, model.config.dtype, weight_copies)
-    return TextEngine(sampler, model.chat, pool, chunk_size)
+    stops = model.chat.stop_table(architecture.vocab_size, sampling.stop_tokens, env.rules.stop_strings)
+    chunk_size = config.rollout.chunk_size or chunking.fitting_chunk_size(
+        architecture, max_context, dtype, weight_copies
+    )
+    return TextEngine(Sampler(architecture, sampling, jnp.asarray(stops), max_context), model.chat, env, chunk_size)
 
 
-def run_evaluation(config: Config, engine: TextEngine, params: Params) -> tuple[dict[str, float], list[Trajectory]]:
+def _check_fit(config: Config, env: CheckedEnv, model: Pretrained, sampling: SamplingConfig) -> None:
+    has, needs = (model.architecture.vocab_size, model.architecture.tags), (env.sizes.vocab_size, env.sizes.num_tags)
+    if has != needs:
+        raise UserError(
+            f"The device environment {config.env.name} has {needs[0]} tokens and {needs[1]} tags, but the model "
+            f"{config.model.name} has {has[0]} and {has[1]}. Set --config.model.name={SMALL}, or start from "
+            "--config=sudoku_small or --config=lock."
+        )
+    if sampling.repetition_penalty != 1:
+        raise UserError("A device environment takes no repetition_penalty. Set it to 1.")
+
+
+def player(config: Config, engine: Engine, step: int) -> Play:
+    """Plays the training tasks of the zero-based `step`."""
+    key = seeds.stream_key(config.seed, seeds.Stream.TRAINING_SAMPLES, step)
+
+    def play(population: Population, rollouts: int = 1, draw: int = 0) -> list[list[Trajectory]]:
+        return engine.run(
+            population, seeds.training_tasks(config.seed, step, config.tasks_per_step, draw), key, rollouts
+        )
+
+    return play
+
+
+def run_evaluation(config: Config, engine: Engine, params: Params) -> tuple[dict[str, float], list[Trajectory]]:
     """The `eval/` metrics and their episodes. Every evaluation of a run has the same tasks and randomness."""
-    tasks = seeds.evaluation_tasks(config.eval_tasks, engine.pool.rules.num_tasks)
+    tasks = seeds.evaluation_tasks(config.eval_tasks, engine.num_tasks, config.eval_split == "validation")
     key = seeds.stream_key(config.seed, seeds.Stream.EVALUATION_SAMPLES, 0)
     (episodes,) = engine.run(Unperturbed(params), tasks, key)
     return {f"eval/{name}": value for name, value in trajectory.summarise(episodes).items()}, episodes

@@ -20,10 +20,10 @@ def trained_model(workdir: Workdir, config: ModelConfig, step: int | None) -> tu
     """The run's model and its weights at `step`, by default the newest. The base model is not needed."""
     saved = checkpoints.saved_steps(workdir.checkpoints)
     if not saved:
-        raise UserError(f"{workdir.path} has no checkpoint yet. Train further, or use `esopt replay`.")
+        raise UserError(f"{workdir.path} has no checkpoint yet. Train further or, for ES, use `esopt replay`.")
     if step is not None and step not in saved:
         raise UserError(
-            f"{workdir.path} has checkpoints of steps {saved}, not of {step}. `esopt replay --step` rebuilds any step."
+            f"{workdir.path} has checkpoints of steps {saved}, not of {step}. For ES, `esopt replay --step` rebuilds any step."
         )
     step = saved[-1] if step is None else step
     logging.warning("Using the checkpoint of step %d.", step)
@@ -55,10 +55,14 @@ def replay(
     model: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Like `export`, but from the base weights and `history.jsonl` alone. `model` finds a base that has moved."""
-    history, out = Workdir(workdir).history, Path(out).expanduser()
+    run, out = Workdir(workdir), Path(out).expanduser()
+    history = run.history
+    model = run.model_files if model is None and run.start.exists() else model
     check_destination(out, dtype)
     if not history.exists():
-        raise UserError(f"There is no seed log at {history}. Give the --workdir of an ES run.")
+        raise UserError(
+            f"There is no seed log at {history}. Give the --workdir of an ES run; for others, use `esopt export`."
+        )
     log = SeedLog.parse(jsonl.read(history), str(history))
     step = len(log.weights) if step is None else step
     if not 0 <= step <= len(log.weights):

@@ -1,15 +1,14 @@
 """Uses a model without training it."""
 
-import dataclasses
 import os
 
 import jax
 import jax.numpy as jnp
 
-from esopt.experiments import engines, manifest
+from esopt.experiments import engines, manifest, starts
 from esopt.experiments.config import Config
 from esopt.experiments.exporting import trained_model
-from esopt.experiments.presets import load_config
+from esopt.experiments.loading import load_config
 from esopt.experiments.workdir import Workdir
 from esopt.models.config import ModelConfig, SamplingConfig
 from esopt.models.decoder import Weights
@@ -18,25 +17,29 @@ from esopt.models.generation import Batch, Sampler
 from esopt.models.pretrained import Pretrained
 
 
+def config_source(config: Config | str | None, workdir: str | os.PathLike[str] | None) -> Config | str:
+    if config is not None:
+        return config
+    if workdir is None:
+        raise UserError("An evaluation needs --config, --workdir or both.")
+    return manifest.stored_config(manifest.read(Workdir(workdir)))
+
+
 def evaluate(config: Config | str | None = None, workdir: str | os.PathLike[str] | None = None) -> dict[str, float]:
     """The `eval/` metrics of the config's model or, given a `workdir`, of that run's newest checkpoint.
 
     Without a `config`, the run's own is used.
     """
+    config = load_config(config_source(config, workdir))
     if workdir is not None:
-        stored = manifest.read(Workdir(workdir))
-        config = load_config(config or manifest.stored_config(stored))
-        manifest.note_evaluation_changes(stored, config)
-    elif config is None:
-        raise UserError("An evaluation needs --config, --workdir or both.")
-    config = load_config(config)
-    with engines.open_pool(config, "eval") as pool:
+        manifest.note_evaluation_changes(manifest.read(Workdir(workdir)), config)
+    with engines.open_env(config, "eval") as env:
         if workdir is None:
-            model = Pretrained.find(config.model)
+            model = starts.find_model(config)
             params = model.weights.load()
         else:
             model, params = trained_model(Workdir(workdir), config.model, None)
-        engine = engines.build_engine(config, "eval", pool, model, weight_copies=1)
+        engine = engines.build_engine(config, "eval", env, model, weight_copies=1)
         return engines.run_evaluation(config, engine, params)[0]
 
 
@@ -50,7 +53,6 @@ def generate(model: str | os.PathLike[str], prompt: str, *, max_new_tokens: int 
             f"The prompt has {len(context)} tokens, and the model takes {architecture.max_positions} with the "
             "reply. Shorten it."
         )
-    sampling = dataclasses.replace(sampling, max_new_tokens=min(max_new_tokens, architecture.max_positions))
     stops = jnp.asarray(found.chat.stop_table(architecture.vocab_size, (), ()))
     batch = Batch(
         Sampler(architecture, sampling, stops, architecture.max_positions),

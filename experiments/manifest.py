@@ -1,11 +1,9 @@
 """`config.json`: the settings and inputs of a run, and the check that a resume has the same."""
 
 import dataclasses
-import hashlib
 import importlib.metadata
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,8 +11,8 @@ from absl import logging
 
 import esopt
 from esopt.experiments import jsonl
-from esopt.experiments.config import Config, as_dict, fields
-from esopt.experiments.overrides import override
+from esopt.experiments.config import Config, as_dict, fields, run_settings
+from esopt.experiments.loading import load_config
 from esopt.experiments.workdir import Workdir
 from esopt.models import hub
 from esopt.models.errors import UserError
@@ -27,24 +25,17 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "to
 _TASK_FILES = ("env.train_file", "env.eval_file")
 
 
-def _as_json(config: Config) -> dict[str, Any]:
+def as_json(settings: dict[str, Any]) -> dict[str, Any]:
     try:
-        return json.loads(json.dumps(as_dict(config)))
+        return json.loads(json.dumps(settings))
     except TypeError as error:
         raise UserError(
             f"The config cannot be saved: {error}. Put only JSON values in fields such as env.args."
         ) from error
 
 
-def _digest(path: str | Path | None) -> str | None:
-    if path is None or not (file := Path(path).expanduser()).is_file():
-        return None
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
-
-
 def describe(config: Config, model: Pretrained, chunk_size: int) -> dict[str, Any]:
-    settings = _as_json(config)
+    settings = as_json(run_settings(config))
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -53,8 +44,8 @@ def describe(config: Config, model: Pretrained, chunk_size: int) -> dict[str, An
         # Digests of what the fields name. If one differs, it is another run.
         "inputs": {
             "model.name": {"weights": model.weights.fingerprint}
-            | {name: _digest(model.folder / name) for name in hub.SIDE_FILES},
-            **{name: _digest(settings[name]) for name in _TASK_FILES},
+            | {name: user_code.file_digest(model.folder / name) for name in hub.SIDE_FILES},
+            **{name: user_code.file_digest(settings[name]) for name in _TASK_FILES},
         },
         # If one of these differs, a resume may no longer match an unbroken run bit for bit.
         "conditions": {
@@ -62,7 +53,7 @@ def describe(config: Config, model: Pretrained, chunk_size: int) -> dict[str, An
             **{name: importlib.metadata.version(name) for name in _LIBRARIES},
             "device": jax.devices()[0].device_kind,
             "chunk size": chunk_size,
-            "environment's source": _digest(user_code.source_file(config.env.name)),
+            "environment's source": user_code.file_digest(user_code.source_file(config.env.name)),
         },
     }
 
@@ -92,14 +83,14 @@ def read(workdir: Workdir) -> dict[str, Any]:
 
 
 def stored_config(manifest: dict[str, Any]) -> Config:
-    return override(Config(), manifest["config"])
+    return load_config(Config(), manifest["config"])
 
 
 def _changes(manifest: dict[str, Any], config: Config) -> Iterator[tuple[str, dataclasses.Field, str]]:
     """Each field that differs from the run's, with a phrase that says how."""
-    before, now = _as_json(stored_config(manifest)), _as_json(config)
+    before, now = as_json(as_dict(stored_config(manifest))), as_json(run_settings(config))
     for name, field, _ in fields(config):
-        if before[name] != now[name]:
+        if name in now and before[name] != now[name]:
             yield name, field, f"{name} was {json.dumps(before[name])} and is now {json.dumps(now[name])}"
 
 
@@ -108,14 +99,16 @@ def note_evaluation_changes(manifest: dict[str, Any], config: Config) -> None:
     for name, _, phrase in _changes(manifest, config):
         if name in ("model.name", "model.revision"):
             logging.warning("%s is ignored: --workdir evaluates the run's checkpoint.", name)
-        elif name.startswith(("model.", "env.", "eval_sampling.", "eval_tasks", "rollout.max_context")):
+        elif name.startswith(("model.", "env.", "eval_sampling.", "eval_tasks", "eval_split", "rollout.max_context")):
             logging.warning("This is not the run's own evaluation: %s.", phrase)
-    if manifest["inputs"].get("env.eval_file") != _digest(config.env.eval_file):
+    if manifest["inputs"].get("env.eval_file") != user_code.file_digest(config.env.eval_file):
         logging.warning("This is not the run's own evaluation: the contents of env.eval_file differ.")
 
 
 def check_settings(workdir: Workdir, manifest: dict[str, Any], config: Config) -> None:
     changed = [phrase for _, field, phrase in _changes(manifest, config) if not field.metadata["resumable"]]
+    if manifest["config"].get("algorithm") != config.algorithm:
+        del changed[1:]  # The rest follows from it.
     if changed:
         raise UserError(
             f"Cannot resume the run in {workdir.path}: {'; '.join(changed)}. "

@@ -4,12 +4,13 @@ import collections
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from esopt.experiments.config import Config, fields
 from esopt.models.errors import UserError, did_you_mean
-from esopt.models.options import TYPE_NAMES, field_type
+from esopt.models.options import field_type, item_type, type_name
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -53,17 +54,22 @@ def _convert(name: str, field: dataclasses.Field, value: Any) -> Any:
         if optional and value.lower() in ("", "none", "null"):
             return None
         try:
-            value = _parse(value, kind, bool(field.metadata["choices"]))
+            value = _parse(value, field)
         except (ValueError, KeyError) as error:
-            raise UserError(f"--config.{name} must be {TYPE_NAMES[kind]}, not {value!r}.") from error
-    return tuple(value) if isinstance(value, list) else value
+            raise UserError(f"--config.{name} must be {type_name(field)}, not {value!r}.") from error
+    if kind is tuple and isinstance(value, list | range | int):
+        return (value,) if isinstance(value, int) else tuple(value)
+    return value
 
 
-def _parse(text: str, kind: type, is_choice: bool) -> Any:
+def _parse(text: str, field: dataclasses.Field) -> Any:
+    kind, _ = field_type(field)
     if kind is bool:
         return _BOOLEANS[text.lower()]
+    if kind is tuple and item_type(field) is int:
+        return [int(item) for item in re.findall(r"[^\s,()\[\]]+", text)]
     if kind is tuple:
         return json.loads(text) if text.startswith('["') or text == "[]" else [item for item in text.split(",") if item]
     if kind is dict:
         return json.loads(text)
-    return text.lower() if is_choice else kind(text)
+    return text.lower() if field.metadata["choices"] else kind(text)

@@ -1,26 +1,88 @@
-"""Named configs, and configs in a user's own file."""
+"""Named configs, and the defaults that each algorithm brings."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from esopt.experiments.config import Config
-from esopt.experiments.overrides import override
-from esopt.models.errors import UserError, did_you_mean
-from esopt.rl import user_code
+from esopt.experiments.config import GROUP_OF
+
+Settings = Mapping[str, Any]
 
 
 class Preset(NamedTuple):
     summary: str
-    settings: Mapping[str, Any]
+    settings: Settings
+    policy_gradients: Settings = {}  # Fields that all algorithms read, where GRPO and PPO need other values than ES.
 
 
-_PAPER_SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}
+_VARIANTS: Mapping[str, Settings] = {
+    "dr_grpo": {"grpo.advantage": "centered", "grpo.reduction": "episode_sum", "grpo.kl_weight": 0.0},
+    "dapo": {"grpo.reduction": "token_mean", "grpo.clip_high": 0.28, "grpo.kl_weight": 0.0, "grpo.max_draws": 4},
+}
+
+
+def defaults(preset: str | None, algorithm: str) -> dict[str, Any]:
+    found = PRESETS[preset] if preset else Preset("", {})
+    if GROUP_OF[algorithm] == "es":
+        return dict(found.settings)
+    return {"sampling.temperature": 1.0, **found.settings, **found.policy_gradients, **_VARIANTS.get(algorithm, {})}
+
+
+def _each(groups: tuple[str, ...], **settings: Any) -> dict[str, Any]:
+    return {f"{group}.{name}": value for group in groups for name, value in settings.items()}
+
+
+_GRADIENTS = ("grpo", "ppo")
+
+_SMALL = {
+    "model.name": "small",
+    "small.layers": 1,
+    "small.rope_theta": 1e30,
+    **_each(_GRADIENTS, kl_weight=0.0, remat=False, micro_batch_tokens=4096),
+}
+
+_SUDOKU_SMALL = {
+    **_SMALL,
+    "steps": 100,
+    "tasks_per_step": 32,
+    "eval_tasks": 1024,
+    "eval_every": 20,
+    "checkpoint_every": 100,
+    "env.name": "sudoku_small",
+    "env.horizon": 10,
+    "small.start": "flawed",
+    "small.imitation_horizons": (5, 10, 15),
+    "es.population": 32,
+    "es.sigma_start": 0.08,
+    "es.sigma_end": 0.02,
+    "es.step_size": 0.04,
+    **_each(_GRADIENTS, learning_rate=1e-3, schedule="cosine"),
+}
+
+_LOCK = {
+    **_SMALL,
+    "steps": 100,
+    "tasks_per_step": 1,
+    "eval_tasks": 16,
+    "checkpoint_every": 0,
+    "env.name": "lock",
+    "env.horizon": 16,
+    "small.width": 16,
+    "small.heads": 1,
+    "es.schedule": "constant",
+    **_each(_GRADIENTS, learning_rate=1e-2, group_size=16),
+}
 
 PRESETS = {
     "quickstart": Preset(
         "SmolLM2-135M-Instruct learns to keep a running total over three turns. Minutes on a CPU.",
-        {"steps": 24, "eval_every": 8, "checkpoint_every": 8, "env.name": "running_total"},
+        {
+            "steps": 24,
+            "eval_every": 8,
+            "checkpoint_every": 8,
+            "env.name": "running_total",
+            **_each(_GRADIENTS, learning_rate=2e-5),
+        },
+        {"tasks_per_step": 8},
     ),
     "sudoku_paper": Preset(
         "Agentic ESOpt's text Sudoku with the paper's settings, on Qwen3-4B. Needs an accelerator.",
@@ -32,11 +94,7 @@ PRESETS = {
             "model.dtype": "bfloat16",
             "model.chat_args": {"enable_thinking": False},
             "env.name": "sudoku",
-            **{
-                f"{group}.{name}": value
-                for group in ("sampling", "eval_sampling")
-                for name, value in _PAPER_SAMPLING.items()
-            },
+            **_each(("sampling", "eval_sampling"), temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5),
             "es.population": 32,
             "es.rank": 0,
             "es.antithetic": False,
@@ -44,30 +102,11 @@ PRESETS = {
             "es.sigma_start": 1e-3,
             "es.sigma_end": 2.5e-4,
             "es.step_size": 5e-4,
+            **_each(_GRADIENTS, minibatches=4, micro_batch_tokens=8192),
         },
     ),
+    "sudoku_small": Preset(
+        "A small policy drops a bad habit in Sudoku with 10 blanks. Minutes on a CPU.", _SUDOKU_SMALL
+    ),
+    "lock": Preset("A small policy opens a combination lock. As a sweep: what filler turns cost.", _LOCK),
 }
-
-
-def load_config(source: str | os.PathLike[str] | Config, overrides: Mapping[str, Any] | None = None) -> Config:
-    """A preset, a `.py` file that defines `get_config()`, or a Config, changed by dotted names.
-
-    For example `load_config("quickstart", {"es.population": 32})`.
-    """
-    return override(source if isinstance(source, Config) else _find(os.fspath(source)), overrides or {})
-
-
-def _find(source: str) -> Config:
-    if source.lower() in PRESETS:
-        return override(Config(), PRESETS[source.lower()].settings)
-    if not source.endswith(".py"):
-        raise UserError(
-            f"Unknown preset {source!r}.{did_you_mean(source, PRESETS)} "
-            f"Set --config to one of {', '.join(PRESETS)}, or to a .py file that defines get_config()."
-        )
-    get_config = user_code.load(f"{source}:get_config")
-    with user_code.running(source):
-        config = get_config()
-    if not isinstance(config, Config):
-        raise UserError(f"get_config() in {source} returned a {type(config).__name__}. Return esopt.load_config(...).")
-    return config

@@ -9,16 +9,16 @@ from typing import Any
 import jax
 from absl import logging
 
-from esopt.experiments import checkpoints, engines, manifest
-from esopt.experiments.config import Config
+from esopt.experiments import algorithms, checkpoints, engines, loading, manifest, starts
+from esopt.experiments.config import Config, why_ignored
 from esopt.experiments.logbook import Logbook
 from esopt.experiments.workdir import Workdir
 from esopt.models import export
-from esopt.models.errors import writing_to
+from esopt.models.config import SMALL
+from esopt.models.errors import UserError, writing_to
 from esopt.models.pretrained import Pretrained
 from esopt.rl.algorithm import Algorithm
-from esopt.rl.engine import TextEngine
-from esopt.strategy import EvolutionStrategy
+from esopt.rl.engine import Engine
 
 
 @dataclasses.dataclass
@@ -27,8 +27,8 @@ class Run:
     workdir: Workdir
     model: Pretrained
     algorithm: Algorithm
-    train_engine: TextEngine
-    eval_engine: TextEngine
+    train_engine: Engine
+    eval_engine: Engine
     logbook: Logbook
     step: int  # Updates made so far.
     state: Any  # The algorithm's, after `step` updates.
@@ -36,23 +36,35 @@ class Run:
     last_save: int | None = None  # The step of the last checkpoint that was begun.
 
 
-def _make_algorithm(config: Config, model: Pretrained) -> Algorithm:
-    return EvolutionStrategy(model, config.es, config.seed, config.steps)
+def check_algorithm(config: Config) -> None:
+    if config.algorithm != "es" and (config.sampling.temperature == 0 or config.sampling.top_k == 1):
+        raise UserError(
+            f"{config.algorithm} learns from differences between sampled replies, and greedy sampling (temperature 0, or "
+            "top_k 1) gives none. Set --config.sampling.temperature=1; evaluation has its own eval_sampling.temperature."
+        )
+
+
+def _note_ignored_fields(config: Config) -> None:
+    for name in loading.choices(config):
+        if reason := why_ignored(config, name):
+            logging.warning("%s is ignored, since %s.", name, reason)
 
 
 @contextlib.contextmanager
 def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
+    check_algorithm(config)
+    _note_ignored_fields(config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(workdir.claim())
         stored = manifest.read(workdir) if workdir.config.exists() else None
         if stored:
             manifest.check_settings(workdir, stored, config)
-        train_pool = stack.enter_context(engines.open_pool(config, "train"))
-        eval_pool = stack.enter_context(engines.open_pool(config, "eval"))
-        model = _find_model(config, stored)
-        algorithm = _make_algorithm(config, model)
-        train_engine = engines.build_engine(config, "train", train_pool, model, algorithm.weight_copies)
-        eval_engine = engines.build_engine(config, "eval", eval_pool, model, algorithm.weight_copies)
+        train_env = stack.enter_context(engines.open_env(config, "train"))
+        eval_env = stack.enter_context(engines.open_env(config, "eval"))
+        model = _find_model(config, workdir, stored)
+        algorithm = algorithms.make(config, model)
+        train_engine = engines.build_engine(config, "train", train_env, model, algorithm.weight_copies)
+        eval_engine = engines.build_engine(config, "eval", eval_env, model, algorithm.weight_copies)
         described = manifest.describe(config, model, train_engine.chunk_size)
         if stored:
             manifest.check_inputs(workdir, stored, described)
@@ -67,7 +79,9 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
         yield Run(config, workdir, model, algorithm, train_engine, eval_engine, logbook, step, state, metrics)
 
 
-def _find_model(config: Config, stored: dict[str, Any] | None) -> Pretrained:
+def _find_model(config: Config, workdir: Workdir, stored: dict[str, Any] | None) -> Pretrained:
+    if config.model.name == SMALL:
+        return Pretrained(config.model, workdir.model_files) if workdir.start.exists() else starts.find_model(config)
     revision = config.model.revision
     if stored and manifest.stored_config(stored).model == config.model:
         revision = stored.get("model_revision") or revision  # The branch on the hub may have moved on.
@@ -90,6 +104,8 @@ def _keep_model_files(workdir: Workdir, model: Pretrained) -> None:
             try:
                 staged.mkdir(exist_ok=True)
                 export.copy_side_files(model.folder, staged)
+                if model.config.name == SMALL:  # Made again on another machine, it would differ by rounding.
+                    shutil.copyfile(model.folder / workdir.start.name, staged / workdir.start.name)
                 staged.rename(workdir.model_files)
             finally:
                 shutil.rmtree(staged, ignore_errors=True)

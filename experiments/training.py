@@ -1,26 +1,24 @@
 """The one training loop. It knows no algorithm by name."""
 
 import contextlib
-import dataclasses
-import functools
 import math
 import os
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
 
+import jax
 import numpy as np
-import tqdm
 
-from esopt.experiments import checkpoints, engines, report, signals
+from esopt.experiments import budget, checkpoints, engines, progress, report, signals
 from esopt.experiments.config import Config
-from esopt.experiments.presets import load_config
+from esopt.experiments.loading import load_config
 from esopt.experiments.startup import Run, open_run
 from esopt.experiments.workdir import Workdir
 from esopt.models.decoder import Params
 from esopt.models.errors import UserError, within_memory
-from esopt.rl import seeds, trajectory
+from esopt.rl import trajectory
+from esopt.rl.algorithm import Clock
 
 
 def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, float]:
@@ -28,89 +26,74 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, fl
 
     On SIGTERM or Ctrl-C it saves the last finished step and raises a KeyboardInterrupt.
     """
-    with open_run(load_config(config), Workdir(workdir)) as run, signals.stop_requests() as may_continue:
-        run.train_engine = dataclasses.replace(run.train_engine, may_continue=may_continue)
-        run.eval_engine = dataclasses.replace(run.eval_engine, may_continue=may_continue)
+    return run_to_end(load_config(config), Workdir(workdir))
+
+
+def run_to_end(config: Config, workdir: Workdir, quiet: bool = False) -> dict[str, float]:
+    """A `quiet` run, as in a sweep, leaves no progress lines and writes no report."""
+    with open_run(config, workdir) as run, signals.stop_requests() as may_continue:
+        run.train_engine.may_continue = run.eval_engine.may_continue = may_continue
         try:
             with within_memory():
-                _take_steps(run)
+                _take_steps(run, quiet)
         except (UserError, signals.Stopped):
-            # Keeps the finished steps, unless a half-done update has consumed the weights.
-            if run.step > 0 and not any(tensor.is_deleted() for tensor in run.state.params.values()):
+            # Keeps the finished steps, unless a half-done update has consumed part of the state.
+            if run.step > 0 and not any(tensor.is_deleted() for tensor in jax.tree.leaves(run.state)):
                 _save(run)
                 with contextlib.suppress(UserError):  # It must not hide why the run stopped.
                     report.write(run.workdir)
             raise
         _save(run)
-        report.write(run.workdir)
+        if not quiet:
+            report.write(run.workdir)
         assert run.logbook.last_row is not None
         return run.logbook.last_row
 
 
-class _Progress:
-    """Standard error, except that a closed pipe or a full log file does not end the run."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stderr, name)
-
-    def write(self, text: str) -> None:
-        with contextlib.suppress(OSError):
-            sys.stderr.write(text)
-            sys.stderr.flush()
-
-    def flush(self) -> None:
-        self.write("")
-
-
-def _take_steps(run: Run) -> None:
-    with tqdm.tqdm(total=run.config.steps, initial=run.step, unit="step", dynamic_ncols=True, file=_Progress()) as bar:
-        if run.logbook.last_row is None:
-            _finish_step(run, bar)
-        while run.step < run.config.steps:
-            bar.unpause()
+def _take_steps(run: Run, quiet: bool) -> None:
+    planned = budget.planned_steps(run.config, run.step, run.metrics)
+    with progress.bar(
+        total=planned, initial=run.step, leave=not quiet, disable=quiet and not sys.stderr.isatty()
+    ) as bar:
+        row = run.logbook.last_row or _finish_step(run, quiet)
+        while not budget.is_finished(run.config, row):
             _update(run)
+            bar.total = budget.planned_steps(run.config, run.step, run.metrics)
             bar.set_postfix(reward=f"{run.metrics['train/reward']:.3f}", refresh=False)
             bar.update()
-            _finish_step(run, bar)
+            row = _finish_step(run, quiet)
 
 
 def _update(run: Run) -> None:
-    config, started = run.config, time.perf_counter()
-    play = functools.partial(
-        run.train_engine.run,
-        seeds=seeds.training_tasks(config.seed, run.step, config.tasks_per_step),
-        key=seeds.stream_key(config.seed, seeds.Stream.TRAINING_SAMPLES, run.step),
-    )
-    state, result = run.algorithm.step(run.state, run.step, play)
+    config = run.config
+    clock = Clock(run.step, budget.planned_steps(config, run.step, run.metrics))
+    with budget.stopwatch() as seconds:
+        state, result = run.algorithm.step(run.state, clock, engines.player(config, run.train_engine, run.step))
+        scores = {f"train/{name}": value for name, value in trajectory.summarise(result.episodes).items()}
+        metrics = scores | result.metrics | seconds()
     if result.history is not None:
         run.logbook.add_history(result.history)  # First, so that no checkpoint is ever ahead of it.
-    run.state, run.step = state, run.step + 1
-    run.metrics = {
-        **{f"train/{name}": value for name, value in trajectory.summarise(result.episodes).items()},
-        **result.metrics,
-        "time/step_seconds": time.perf_counter() - started,
-    }
-    if _is_due(run.step, config.checkpoint_every):
+    run.state, run.step, run.metrics = state, run.step + 1, metrics | budget.totals(run.metrics, metrics)
+    if budget.is_due(run.step, config.checkpoint_every):
         _save(run)
 
 
-def _finish_step(run: Run, bar: tqdm.tqdm) -> None:
-    """Evaluates if that is due, and writes the step's row."""
+def _finish_step(run: Run, quiet: bool) -> dict[str, float]:
+    """Evaluates if that is due, and writes and returns the step's row."""
     config = run.config
     row = {"step": run.step, **run.metrics}
     episodes: list[trajectory.Trajectory] = []
-    if run.step in (0, config.steps) or _is_due(run.step, config.eval_every):
+    if budget.is_evaluated(config, run.step, run.metrics):
         started = time.perf_counter()
         scores, episodes = engines.run_evaluation(config, run.eval_engine, run.state.params)
         row |= scores | _distance(run.state.params, run.model.weights)
         row["time/eval_seconds"] = time.perf_counter() - started
-        summary = f"step {run.step}: held-out success {scores['eval/success']:.1%}, reward {scores['eval/reward']:.3f}"
-        bar.write(summary, file=bar.fp)
+        if not quiet:
+            progress.say(
+                f"step {run.step}: held-out success {scores['eval/success']:.1%}, reward {scores['eval/reward']:.3f}"
+            )
     run.logbook.finish_step(row, episodes[: config.transcripts])
-
-
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
+    return row
 
 
 def _save(run: Run) -> None:

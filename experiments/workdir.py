@@ -24,6 +24,7 @@ class Workdir:
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.model_files = self.path / "model_files"  # Config and tokenizer, so that export needs no base model.
+        self.start = self.model_files / "model.safetensors"  # Only of a small policy, which no hub has.
         self.superseded = self.path / "superseded"  # The logs as they were before a resume cut them back.
         self._lock = self.path / ".lock"
 
@@ -63,9 +64,10 @@ class Workdir:
             is_new = self._is_new()
             yield
         except BaseException:
-            if is_new and not any(self.checkpoints.glob("[0-9]*")) and self._logged_steps() <= 1:
+            abandoned = is_new and not self._has_progress()
+            if abandoned:
                 self._clear()
-            if not had_lock_file and (not is_new or not self.config.exists()):
+            if not had_lock_file and (abandoned or not is_new):
                 self._lock.unlink(missing_ok=True)
             with contextlib.suppress(OSError):  # Folders that are not empty stay.
                 for folder in created:
@@ -83,8 +85,9 @@ class Workdir:
             )
         return not found
 
-    def _logged_steps(self) -> int:
-        return self.metrics.read_bytes().count(b"\n") if self.metrics.exists() else 0
+    def _has_progress(self) -> bool:
+        logged_steps = self.metrics.read_bytes().count(b"\n") if self.metrics.exists() else 0
+        return logged_steps > 1 or any(self.checkpoints.glob("[0-9]*"))
 
     def _clear(self) -> None:
         for path in self._contents:

@@ -5,9 +5,9 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import esopt
+from esopt.experiments import folders
 from esopt.experiments.signals import Stopped
 from esopt.launch import arguments
 from esopt.launch.commands import COMMANDS
@@ -59,5 +59,4 @@ def _dispatch(argv: Sequence[str]) -> str:
 def _configure_process() -> None:
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     # A deep model takes seconds to compile for each shape. JAX reads this when it is first imported.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "esopt" / "jax"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folders.cache() / "jax"))

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import esopt
-from esopt.experiments.config import Config, fields
-from esopt.experiments.presets import PRESETS, load_config
+from esopt.experiments.config import fields
+from esopt.experiments.loading import load_config
+from esopt.experiments.presets import PRESETS
 from esopt.models.errors import UserError
 
 
@@ -24,15 +25,9 @@ def _train(config: str, workdir: str, overrides: dict[str, Any]) -> str:
 
 
 def _evaluate(overrides: dict[str, Any], config: str | None = None, workdir: str | None = None) -> str:
-    source: str | Config | None = config
-    if source is None:
-        if workdir is None:
-            raise UserError("`esopt eval` needs --config, --workdir or both.")
-        from esopt.experiments import manifest
-        from esopt.experiments.workdir import Workdir
+    from esopt.experiments.inference import config_source
 
-        source = manifest.stored_config(manifest.read(Workdir(workdir)))
-    resolved = load_config(source, overrides)
+    resolved = load_config(config_source(config, workdir), overrides)
     return json.dumps(esopt.evaluate(resolved, workdir))
 
 

@@ -37,6 +37,7 @@ class Architecture:
     output_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    tags: int  # Learned vectors that a token may add to its embedding. Only small policies have any.
 
 
 def read_architecture(config: Mapping[str, Any], source: str) -> Architecture:
@@ -108,4 +109,5 @@ def _architecture(config: Mapping[str, Any]) -> Architecture:
         output_bias=attention_bias,
         mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
         qk_norm=family == "qwen3",
+        tags=int(config.get("esopt_tags", 0)),
     )

@@ -57,11 +57,12 @@ def _rotate(x: jax.Array, positions: Positions) -> jax.Array:
 
 def _store(cache: KeyValues, keys: jax.Array, values: jax.Array, positions: Positions) -> KeyValues:
     """Writes `keys` and `values`, both [P, B, T, K, H]. Padding goes past the last slot and is dropped."""
-    slots = jnp.where(positions.valid, positions.slot, cache.keys.shape[-1])
-    member, row, _ = jnp.indices(slots.shape, sparse=True)
+    member, row, token = jnp.indices(positions.slot.shape, sparse=True)
+    # Padding gets distinct slots too: without that promise, a gradient needs two more scatters.
+    slots = jnp.where(positions.valid, positions.slot, cache.keys.shape[-1] + token)
     return KeyValues(
-        cache.keys.at[member, row, :, :, slots].set(keys.astype(cache.keys.dtype), mode="drop"),
-        cache.values.at[member, row, :, slots].set(values.astype(cache.values.dtype), mode="drop"),
+        cache.keys.at[member, row, :, :, slots].set(keys.astype(cache.keys.dtype), mode="drop", unique_indices=True),
+        cache.values.at[member, row, :, slots].set(values.astype(cache.values.dtype), mode="drop", unique_indices=True),
     )
 
 

@@ -3,21 +3,47 @@
 import dataclasses
 from typing import Any
 
+from esopt.models.errors import UserError
 from esopt.models.options import Options, option
 
 DTYPES = ("float32", "bfloat16")
+SMALL = "small"  # As model.name: a policy that is made for a device environment.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig(Options):
     name: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "Hub id or folder of a Llama, Qwen2 or Qwen3 checkpoint.",
+        "Hub id or folder of a Llama, Qwen2 or Qwen3 checkpoint; or small, for a device environment.",
         resumable=True,  # A model may move; a resume compares the weights themselves.
     )
     revision: str | None = option(None, "Branch, tag or commit on the hub.", resumable=True)
     dtype: str = option("float32", "Type of the weights and activations.", choices=DTYPES)
     chat_args: dict[str, Any] = option({}, 'Variables for the chat template, e.g. {"enable_thinking": false}.')
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SmallConfig(Options):
+    layers: int = option(2, "Blocks of the small policy.", at_least=1)
+    width: int = option(48, "Its width.", at_least=2)
+    heads: int = option(3, "Its attention heads, which share their keys and values.", at_least=1)
+    rope_theta: float = option(
+        1e4, "Base of its rotary positions. A huge one nearly ignores order.", above=1, at_most=1e36
+    )
+    start: str = option(
+        "random",
+        "Random weights, or a warm start that imitates a clean demonstrator or one with a bad habit.",
+        choices=("random", "clean", "flawed"),
+    )
+    seed: int = option(0, "Fixes the start. Runs of every `seed` share it.", at_least=0, at_most=2**31 - 1)
+    imitation_steps: int = option(1500, "Updates of the warm start.", at_least=1)
+    imitation_batch: int = option(32, "Demonstrations in each of them.", at_least=1)
+    imitation_horizons: tuple[int, ...] = option((), "Horizons that it sees in turn. Empty: env.horizon.", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % (2 * self.heads):
+            raise UserError(f"width must be a multiple of {2 * self.heads}, twice small.heads; not {self.width}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 Modules are named so that a parameter's path is its Hugging Face name. Matmuls run in the weights' type;
 the residual stream, norms and softmax stay in float32. Axes: P members, B rows, T tokens, D width,
-V vocabulary.
+V vocabulary, F tags of a token.
 """
 
 import functools
@@ -18,6 +18,8 @@ from jax.typing import DTypeLike
 from esopt.models import attention
 from esopt.models.architecture import Architecture
 from esopt.models.layers import Dense, Embedding, LowRank, RMSNorm
+
+PAD = -1
 
 Params = dict[str, jax.Array]  # By Hugging Face name, in Hugging Face orientation.
 Perturbation = dict[str, LowRank | jax.Array]  # By the same names; a name that is absent is unperturbed.
@@ -68,11 +70,15 @@ def _apply_block(architecture: Architecture, variables: Any, *arguments: Any) ->
     return Block(architecture).apply(variables, *arguments)
 
 
+_recomputed_block = jax.jit(jax.checkpoint(_apply_block, static_argnums=(0,)), static_argnums=0)
+
+
 class Blocks(nn.Module):
     architecture: Architecture
 
     @nn.compact
-    def __call__(self, x: jax.Array, valid: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+    def __call__(self, x: jax.Array, valid: jax.Array, cache: Cache, remat: bool) -> tuple[jax.Array, Cache]:
+        apply_block = _recomputed_block if remat else _apply_block
         positions = attention.locate(self.architecture, cache.length, valid)
         states = []
         # Unrolled: a scan over stacked weights would copy each layer's weights at every token.
@@ -81,7 +87,7 @@ class Blocks(nn.Module):
                 x, state = Block(self.architecture, name=str(index))(x, positions, state)
             else:
                 variables = {kind: tree.get(str(index), {}) for kind, tree in self.variables.items()}
-                x, state = _apply_block(self.architecture, variables, x, positions, state)
+                x, state = apply_block(self.architecture, variables, x, positions, state)
             states.append(state)
         return x, Cache(cache.length + valid.sum(-1), tuple(states))
 
@@ -91,11 +97,17 @@ class Backbone(nn.Module):
 
     def setup(self) -> None:
         self.embed_tokens = Embedding(self.architecture.vocab_size, self.architecture.width)
+        self.embed_tags = Dense(self.architecture.width)
         self.layers = Blocks(self.architecture)
         self.norm = RMSNorm(self.architecture.norm_eps)
 
-    def __call__(self, tokens: jax.Array, valid: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-        x, cache = self.layers(self.embed_tokens(tokens), valid, cache)
+    def __call__(
+        self, tokens: jax.Array, tags: jax.Array, valid: jax.Array, cache: Cache, remat: bool
+    ) -> tuple[jax.Array, Cache]:
+        x = self.embed_tokens(tokens)
+        if self.architecture.tags:
+            x += self.embed_tags(jax.nn.one_hot(tags, self.architecture.tags).sum(-2))
+        x, cache = self.layers(x, valid, cache, remat)
         return self.norm(x), cache
 
 
@@ -106,15 +118,15 @@ class Decoder(nn.Module):
         self.model = Backbone(self.architecture)
         self.lm_head = Dense(self.architecture.vocab_size)
 
-    def hidden(self, tokens: jax.Array, valid: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-        return self.model(tokens, valid, cache)
+    def hidden(self, *inputs: Any) -> tuple[jax.Array, Cache]:
+        return self.model(*inputs)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         tied = self.architecture.tied_embeddings
         return self.model.embed_tokens.attend(hidden) if tied else self.lm_head(hidden)
 
     def __call__(self, tokens: jax.Array, valid: jax.Array, cache: Cache) -> jax.Array:
-        return self.logits(self.hidden(tokens, valid, cache)[0])
+        return self.logits(self.hidden(tokens, tokens[..., None], valid, cache, False)[0])
 
 
 def _apply(architecture: Architecture, weights: Weights, method: str, *arguments: Any) -> Any:
@@ -130,8 +142,19 @@ def forward(
 ) -> tuple[jax.Array, Cache]:
     """Appends the `valid` `tokens` (both [P, B, T]) to `cache`; returns hidden states [P, B, T, D] with it."""
     chex.assert_equal_shape([tokens, valid])
-    chex.assert_shape(tokens, (*cache.length.shape, None))
-    return _apply(architecture, weights, "hidden", tokens, valid, cache)
+    return forward_tagged(architecture, weights, jnp.where(valid, tokens, PAD)[..., None], cache)
+
+
+def forward_tagged(
+    architecture: Architecture, weights: Weights, tagged: jax.Array, cache: Cache, remat: bool = False
+) -> tuple[jax.Array, Cache]:
+    """The same for `tagged` [P, B, T, 1 + F]: each token's id and then its tags, any of which may be PAD.
+
+    With `remat`, a backward pass computes each block's activations again instead of keeping them.
+    """
+    chex.assert_shape(tagged, (*cache.length.shape, None, None))
+    tokens = tagged[..., 0]
+    return _apply(architecture, weights, "hidden", tokens, tagged[..., 1:], tokens != PAD, cache, remat)
 
 
 def logits(architecture: Architecture, weights: Weights, hidden: jax.Array) -> jax.Array:

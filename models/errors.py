@@ -28,8 +28,8 @@ def within_memory() -> Iterator[None]:
         if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
             raise
         raise UserError(
-            "Out of memory. Lower --config.rollout.chunk_size, which a resume allows, or else "
-            "rollout.max_context or es.rank; or use bfloat16 or a smaller model."
+            "Out of memory. Lower --config.rollout.chunk_size, or micro_batch_tokens of grpo or ppo, which a resume "
+            "allows; or else rollout.max_context or es.rank; or use bfloat16 or a smaller model."
         ) from error
 
 

@@ -34,9 +34,13 @@ class Sampler:
     """What stays the same from batch to batch."""
 
     architecture: Architecture
-    config: SamplingConfig  # With max_new_tokens set.
+    config: SamplingConfig
     stop_table: jax.Array  # [states, V]
     max_context: int
+
+    def __post_init__(self) -> None:
+        longest_reply = min(self.config.max_new_tokens or self.max_context, self.max_context)
+        object.__setattr__(self, "config", dataclasses.replace(self.config, max_new_tokens=longest_reply))
 
     def capacity(self, tokens: int) -> int:
         """Cache sizes are powers of two, so that few programs are ever compiled."""

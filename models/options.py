@@ -12,12 +12,11 @@ from esopt.models.errors import UserError
 T = TypeVar("T")
 
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
-TYPE_NAMES = {
+_TYPE_NAMES = {
     bool: "true or false",
     int: "a whole number",
     float: "a finite number",
     str: "text",
-    tuple: "a list of texts",
     dict: 'a JSON object such as {"name": 1}',
 }
 
@@ -38,6 +37,18 @@ def field_type(field: dataclasses.Field) -> tuple[type, bool]:
     return typing.get_origin(declared) or declared, optional
 
 
+def item_type(field: dataclasses.Field) -> type:
+    """Of a tuple field."""
+    return typing.get_args(field.type)[0]
+
+
+def type_name(field: dataclasses.Field) -> str:
+    kind, _ = field_type(field)
+    if kind is tuple:
+        return "a list of whole numbers" if item_type(field) is int else "a list of texts"
+    return _TYPE_NAMES.get(kind, kind.__name__)
+
+
 class Options:
     """Base of the config dataclasses. Every message it raises starts with the field's name."""
 
@@ -50,14 +61,15 @@ def _check(field: dataclasses.Field, value: Any) -> None:
     kind, optional = field_type(field)
     if value is None and optional:
         return
-    if not _has_type(value, kind):
-        raise UserError(f"{field.name} must be {TYPE_NAMES.get(kind, kind.__name__)}, not {value!r}.")
+    if not _has_type(value, kind) or (kind is tuple and not all(_has_type(item, item_type(field)) for item in value)):
+        raise UserError(f"{field.name} must be {type_name(field)}, not {value!r}.")
     choices = field.metadata.get("choices")
     if choices and value not in choices:
         raise UserError(f"{field.name} must be one of {', '.join(choices)}; not {value!r}.")
     for name, limit in field.metadata.get("limits", {}).items():
-        if not _LIMITS[name](value, limit):
-            raise UserError(f"{field.name} must be {name.replace('_', ' ')} {limit}, not {value}.")
+        for number in value if kind is tuple else [value]:
+            if not _LIMITS[name](number, limit):
+                raise UserError(f"{field.name} must be {name.replace('_', ' ')} {limit}, not {number}.")
 
 
 def _has_type(value: Any, kind: type) -> bool:
@@ -65,6 +77,4 @@ def _has_type(value: Any, kind: type) -> bool:
         return kind is bool
     if kind is float:
         return isinstance(value, int | float) and math.isfinite(value)
-    if kind is tuple:
-        return isinstance(value, tuple) and all(isinstance(item, str) for item in value)
     return isinstance(value, kind)

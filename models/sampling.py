@@ -27,7 +27,11 @@ def penalise(
 
 def log_probabilities(logits: jax.Array, config: SamplingConfig) -> jax.Array:
     """The distribution that is sampled, [..., V], with -inf for dropped tokens. Ties at a cut are all kept."""
-    logits = logits / config.temperature
+    return jax.nn.log_softmax(truncate(logits / config.temperature, config))
+
+
+def truncate(logits: jax.Array, config: SamplingConfig) -> jax.Array:
+    """`logits` [..., V], already divided by the temperature, with -inf for the tokens that are dropped."""
     candidates = logits
     if 0 < config.top_k < logits.shape[-1]:
         candidates = jax.lax.top_k(logits, config.top_k)[0]
@@ -36,7 +40,7 @@ def log_probabilities(logits: jax.Array, config: SamplingConfig) -> jax.Array:
         logits = jnp.where(logits >= _nucleus_edge(candidates, config.top_p), logits, -jnp.inf)
     if config.min_p > 0:
         logits = jnp.where(logits >= logits.max(-1, keepdims=True) + jnp.log(config.min_p), logits, -jnp.inf)
-    return jax.nn.log_softmax(logits)
+    return logits
 
 
 def _nucleus_edge(logits: jax.Array, top_p: float) -> jax.Array:

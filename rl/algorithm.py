@@ -1,18 +1,24 @@
 """What the training loop asks of an algorithm."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from esopt.models.decoder import Params
 from esopt.rl.engine import Population
 from esopt.rl.trajectory import Trajectory
 
-# Plays a population on this step's tasks. Trajectories come by member, then by task.
-Play = Callable[[Population], list[list[Trajectory]]]
+
+class Play(Protocol):
+    def __call__(self, population: Population, rollouts: int = 1, draw: int = 0) -> list[list[Trajectory]]:
+        """Each member's episodes on this step's tasks, by task and then by rollout. Each `draw` has other tasks."""
+
+
+class Clock(NamedTuple):
+    step: int  # Updates made so far.
+    planned: int  # Updates in the whole run. Under a budget, an estimate that may change from step to step.
 
 
 class StepReport(NamedTuple):
-    episodes: list[Trajectory]
+    episodes: list[Trajectory]  # All that were played, used or not.
     metrics: dict[str, float]
     history: dict[str, Any] | None  # This step's line of history.jsonl.
 
@@ -25,5 +31,5 @@ class Algorithm(Protocol):
 
     def init(self, params: Params) -> Any: ...
 
-    def step(self, state: Any, generation: int, play: Play, /) -> tuple[Any, StepReport]:
+    def step(self, state: Any, clock: Clock, play: Play, /) -> tuple[Any, StepReport]:
         """May consume `state`, but only after its last call to `play`: a failed episode must lose nothing."""

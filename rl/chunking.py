@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from esopt.models import decoder
-from esopt.models.generation import Sampler
+from esopt.models.architecture import Architecture
 
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -23,14 +23,13 @@ def device_memory() -> int:
     return min([machine, *(int(text) for text in container if text.isdigit())])
 
 
-def fitting_chunk_size(sampler: Sampler, dtype: str, weight_copies: float) -> int:
+def fitting_chunk_size(architecture: Architecture, context: int, dtype: str, weight_copies: float) -> int:
     """Episodes that fit at their longest context in half of the memory that the weights leave.
 
     The other half is for activations, and for the old cache while a larger one is filled.
     """
-    architecture = sampler.architecture
     parameters = sum(map(math.prod, decoder.parameter_shapes(architecture).values()))
-    cache = jax.eval_shape(functools.partial(decoder.empty_cache, architecture, (1, 1), sampler.max_context, dtype))
+    cache = jax.eval_shape(functools.partial(decoder.empty_cache, architecture, (1, 1), context, dtype))
     logits = 4 * 4 * architecture.vocab_size  # The sampler holds a few float32 copies.
     episode = logits + sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(cache))
     room = (device_memory() - weight_copies * parameters * jnp.dtype(dtype).itemsize) / 2
@@ -38,11 +37,12 @@ def fitting_chunk_size(sampler: Sampler, dtype: str, weight_copies: float) -> in
     return 1 << (max(int(room // episode), 1).bit_length() - 1)
 
 
+def even_share(total: int, most: int) -> int:
+    """The size of the fewest equal batches of at most `most` that cover `total`."""
+    return math.ceil(total / math.ceil(total / most))
+
+
 def batch_shape(members: int, tasks: int, chunk_size: int, shares_params: bool) -> tuple[int, int]:
     """(members, tasks) of a batch, such that the fewest batches cover all and the last is nearly full."""
-
-    def even_share(total: int, most: int) -> int:
-        return math.ceil(total / math.ceil(total / most))
-
     tasks_at_once = even_share(tasks, chunk_size)
     return even_share(members, chunk_size // tasks_at_once if shares_params else 1), tasks_at_once

@@ -8,8 +8,10 @@ from esopt.models.options import Options, option
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EnvConfig(Options):
-    name: str = option("running_total", "running_total, sudoku, path/to/file.py:Factory or module:Factory.")
-    horizon: int | None = option(None, "Task length, passed as Factory(horizon=...).", at_least=1)
+    name: str = option(
+        "running_total", "running_total, sudoku, sudoku_small, lock, path/to/file.py:Factory or module:Factory."
+    )
+    horizon: int | None = option(None, "Task length, passed as Factory(horizon=...).", at_least=0)
     max_turns: int | None = option(None, "Turns before truncation. Unset: the environment's, else 50.", at_least=1)
     train_file: str | None = option(None, "Training tasks, passed as Factory(task_file=...).")
     eval_file: str | None = option(None, "Evaluation tasks, passed in the same way.")

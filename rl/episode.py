@@ -95,6 +95,7 @@ class Episode:
         return Trajectory(
             task_seed=self.seed,
             tokens=tokens,
+            tags=np.zeros((len(tokens), 0), np.int32),
             logprobs=logprobs,
             action_mask=action_mask,
             turns=turns,

@@ -8,10 +8,13 @@ import numpy as np
 
 GENERATOR = "threefry4x32"  # Exact under vmap and sharding, and the fastest such generator on a CPU.
 FIRST_TRAINING_SEED = 1_000_000  # Evaluation uses the seeds below it.
+FIRST_VALIDATION_SEED = 2**31 - 1_000_000  # Beyond the reach of training.
 
 # Programs of their own: fused with one another or with a draw, they take XLA many seconds to compile.
 fold = jax.jit(jax.random.fold_in)
 fold_each = jax.jit(jax.vmap(jax.random.fold_in, (None, 0)))
+fold_all = jax.jit(jax.vmap(jax.random.fold_in, (0, None)))
+_fold_pairs = jax.jit(jax.vmap(jax.random.fold_in))
 
 
 class Stream(enum.IntEnum):
@@ -27,17 +30,22 @@ def stream_key(run_seed: int, stream: Stream, step: int) -> jax.Array:
     return fold(fold(jax.random.key(run_seed, impl=GENERATOR), np.uint32(stream)), np.uint32(step))
 
 
-def sampling_keys(key: jax.Array, turn: int, tasks: np.ndarray) -> jax.Array:
-    """[B] keys from a step's `key`, addressed by the task seeds [B] and not by their place in the batch."""
-    return fold_each(fold(key, np.uint32(turn)), tasks)
+def episode_keys(key: jax.Array, tasks: np.ndarray, rollouts: np.ndarray) -> jax.Array:
+    """[B] keys from a step's `key`, addressed by task seed and rollout (both [B]), not by place in the batch."""
+    return _fold_pairs(fold_each(key, tasks), rollouts)
 
 
-def training_tasks(run_seed: int, step: int, count: int) -> range:
-    """Task seeds of the zero-based `step`. They are consecutive, so `seed % n` walks a list of n cyclically."""
-    first = FIRST_TRAINING_SEED + zlib.crc32(str(run_seed).encode()) % 2**30 + step * count
+def training_tasks(run_seed: int, step: int, count: int, draw: int = 0) -> range:
+    """Task seeds of the zero-based `step`. They are consecutive, so `seed % n` walks a list of n cyclically.
+
+    A step that needs more tasks asks for further `draw`s, each of which is a walk of its own.
+    """
+    walk = f"{run_seed} {draw}" if draw else str(run_seed)
+    first = FIRST_TRAINING_SEED + zlib.crc32(walk.encode()) % 2**30 + step * count
     return range(first, first + count)
 
 
-def evaluation_tasks(count: int, available: int | None) -> range:
+def evaluation_tasks(count: int, available: int | None, validation: bool = False) -> range:
     """The same for every step and every run seed."""
-    return range(min(count, available or count))
+    first = FIRST_VALIDATION_SEED if validation else 0
+    return range(first, first + min(count, available or count))

@@ -8,21 +8,25 @@ from typing import Literal
 
 import numpy as np
 
+# Returns this close, relative to their size, differ only by the order of a sum.
+TIE_TOLERANCE = 1e-12
+
 Outcome = Literal["terminated", "env_truncated", "turn_limit", "context_limit", "error"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Trajectory:
-    """Axes: L tokens, N turns. The ids are those that the model read and sampled, never a re-tokenisation."""
+    """Axes: L tokens, F tags, N turns. The ids are those that the model read and sampled, never a re-tokenisation."""
 
     task_seed: int
     tokens: np.ndarray  # [L] int32
+    tags: np.ndarray  # [L, F] int32, -1 for none. Only device environments have any.
     logprobs: np.ndarray  # [L] float32, under the distribution that was sampled; 0 off the actions.
     action_mask: np.ndarray  # [L] bool, True where the model wrote the token, its stop token included.
     turns: np.ndarray  # [L] int32, the turn of each token.
     positions: np.ndarray  # [L] int32, the place in its context; back to 0 where a fresh prompt begins.
     rewards: np.ndarray  # [N] float64
-    observations: tuple[str, ...]  # One before each reply, and the last one.
+    observations: tuple[str, ...]  # One before each reply, and the last one. On the device, only in transcripts.
     replies: tuple[str, ...]
     cut_replies: int  # Replies that ran into a token limit.
     success: bool
@@ -32,7 +36,7 @@ class Trajectory:
     @property
     def total_reward(self) -> float:
         """NaN for an excluded episode."""
-        return math.nan if self.error else math.fsum(self.rewards)
+        return math.nan if self.error else math.fsum(self.rewards.tolist())
 
 
 def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
@@ -44,7 +48,7 @@ def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
         "reward": statistics.fmean(episode.total_reward for episode in scored),
         "turns": statistics.fmean(len(episode.rewards) for episode in scored),
         "episodes": len(trajectories),
-        "generated_tokens": sum(int(episode.action_mask.sum()) for episode in trajectories),
+        "generated_tokens": int(sum(np.count_nonzero(episode.action_mask) for episode in trajectories)),
         "truncations": sum(outcome not in ("terminated", "error") for outcome in outcomes),
         "context_truncations": outcomes.count("context_limit"),
         "cut_replies": sum(episode.cut_replies for episode in trajectories),

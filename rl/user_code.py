@@ -50,6 +50,14 @@ def source_file(address: str) -> str | None:
     return source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", None)
 
 
+def file_digest(path: str | Path | None) -> str | None:
+    """SHA-256 of a file that a config names; None if there is none."""
+    if path is None or not (file := Path(path).expanduser()).is_file():
+        return None
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
 def _make_importable(folder: Path) -> None:
     # Last on the path, so that the user's files never shadow a library.
     if str(folder) not in sys.path:

@@ -16,9 +16,11 @@ from esopt.models.config import ModelConfig, SamplingConfig
 from esopt.models.generation import Sampler
 from esopt.models.pretrained import Pretrained
 from esopt.rl import trajectory
+from esopt.rl.algorithm import Clock
 from esopt.rl.config import EnvConfig
-from esopt.rl.engine import TextEngine, Unperturbed
+from esopt.rl.engine import Unperturbed
 from esopt.rl.envs.pool import EnvPool
+from esopt.rl.text_engine import TextEngine
 from esopt.strategy import EvolutionStrategy
 
 
@@ -66,12 +68,12 @@ def prepare(work: workload.Workload, rank: int | None) -> Callable[[], int]:
         population = Unperturbed(model.weights.load(), work.members)
         return lambda: tokens(list(itertools.chain(*play(population))))
 
-    strategy = EvolutionStrategy(model, ESConfig(population=work.members, rank=rank, schedule="constant"), 0, 1)
+    strategy = EvolutionStrategy(model, ESConfig(population=work.members, rank=rank, schedule="constant"), 0)
     state, generations = strategy.init(model.weights.load()), itertools.count()
 
     def generation() -> int:
         nonlocal state
-        state, report = strategy.step(state, next(generations), play)
+        state, report = strategy.step(state, Clock(next(generations), 1), play)
         jax.block_until_ready(state)
         return tokens(report.episodes)
 

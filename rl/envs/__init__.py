@@ -1,1 +1,1 @@
-"""The text environment protocol and the built-in environments."""
+"""The two environment protocols and the built-in environments."""

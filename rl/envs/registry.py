@@ -2,31 +2,35 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, Literal
 
 from esopt.models.errors import UserError, did_you_mean
 from esopt.rl import user_code
 from esopt.rl.config import EnvConfig
-from esopt.rl.envs.protocol import TextEnv
 
 Split = Literal["train", "eval"]
 
 BUILT_IN = {
     "running_total": "esopt.rl.envs.running_total:RunningTotal",
     "sudoku": "esopt.rl.envs.sudoku:Sudoku",
+    "sudoku_small": "esopt.rl.envs.sudoku_small:SmallSudoku",
+    "lock": "esopt.rl.envs.lock:Lock",
 }
 
 
-def factory(config: EnvConfig, split: Split) -> Callable[[], TextEnv]:
+def address(config: EnvConfig) -> str:
+    return BUILT_IN.get(config.name.lower(), config.name)
+
+
+def factory(config: EnvConfig, split: Split) -> functools.partial:
     """A user's factory gets only the arguments that the config gives; a built-in one also gets `split`."""
-    built_in = BUILT_IN.get(config.name.lower())
+    built_in = config.name.lower() in BUILT_IN
     if not built_in and ":" not in config.name:
         raise UserError(
             f"Unknown environment {config.name!r}.{did_you_mean(config.name, BUILT_IN)} Set env.name to "
             f"{', '.join(BUILT_IN)}, or to your own as path/to/file.py:Factory or module:Factory."
         )
-    make = user_code.load(built_in or config.name)
+    make = user_code.load(address(config))
     named: dict[str, Any] = {
         "split": split if built_in else None,
         "horizon": config.horizon,
@@ -45,3 +49,8 @@ def factory(config: EnvConfig, split: Split) -> Callable[[], TextEnv]:
     except ValueError:
         pass  # A compiled class has no signature to check.
     return functools.partial(make, **arguments)
+
+
+def is_on_device(config: EnvConfig) -> bool:
+    """Asks the factory, since a text environment may be made only on its own thread."""
+    return bool(getattr(factory(config, "train").func, "on_device", False))

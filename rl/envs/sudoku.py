@@ -5,12 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from esopt.models.errors import UserError
 from esopt.rl.envs import sudoku_grids
-from esopt.rl.envs.sudoku_files import read_puzzles
-
-_DEFAULT_BLANKS = 5
-_TURNS_PER_BLANK = 3
+from esopt.rl.envs.sudoku_files import select_puzzles
 
 _INSTRUCTIONS = """\
 Let's finish a Sudoku, one cell per message. When it is done, each of the nine rows, nine columns and nine \
@@ -68,20 +64,12 @@ class Sudoku:
 
     context = "fresh"
     max_new_tokens = 64
-    max_turns = _TURNS_PER_BLANK * 81  # Never reached: each puzzle has its own limit.
+    max_turns = sudoku_grids.MOVES_PER_BLANK * 81  # Never reached: each puzzle has its own limit.
 
     def __init__(self, split: str = "train", horizon: int | None = None, task_file: str | None = None) -> None:
         del split  # Generated puzzles are held out by their seeds, and files by being two files.
-        self._blanks = horizon or _DEFAULT_BLANKS
-        if not 1 <= self._blanks <= 81:
-            raise UserError(f"env.horizon is the number of blanks, 1 to 81; not {horizon}.")
-        self._puzzles: list[sudoku_grids.Grid] = []
-        if task_file is not None:
-            every = read_puzzles(task_file)
-            self._puzzles = [puzzle for puzzle in every if horizon in (None, puzzle.count(0))]
-            if not self._puzzles:
-                counts = sorted({puzzle.count(0) for puzzle in every})
-                raise UserError(f"{task_file} has no puzzle with {horizon} blanks. Set env.horizon to one of {counts}.")
+        self._blanks = sudoku_grids.blank_count(horizon)
+        self._puzzles = [] if task_file is None else select_puzzles(task_file, horizon)
         self.num_tasks = len(self._puzzles) or None
 
     def reset(self, *, seed: int) -> tuple[str, dict[str, Any]]:
@@ -95,7 +83,7 @@ class Sudoku:
         feedback = self._make(parse_move(reply))
         self._turns += 1
         full, solved = all(self.board), sudoku_grids.is_solved(self.board)
-        out_of_turns = not full and self._turns >= _TURNS_PER_BLANK * self.puzzle.count(0)
+        out_of_turns = not full and self._turns >= sudoku_grids.MOVES_PER_BLANK * self.puzzle.count(0)
         return self._prompt(feedback), float(solved), full, out_of_turns, {"success": solved}
 
     def _make(self, move: Move | None) -> str:

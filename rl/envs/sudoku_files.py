@@ -24,6 +24,15 @@ def read_puzzles(path: str) -> tuple[Grid, ...]:
     return _read(file, file.absolute(), file.stat().st_mtime_ns if file.exists() else None)
 
 
+def select_puzzles(path: str, blanks: int | None) -> list[Grid]:
+    every = read_puzzles(path)
+    selected = [puzzle for puzzle in every if blanks in (None, puzzle.count(0))]
+    if not selected:
+        counts = sorted({puzzle.count(0) for puzzle in every})
+        raise UserError(f"{path} has no puzzle with {blanks} blanks. Set env.horizon to one of {counts}.")
+    return selected
+
+
 @functools.lru_cache(maxsize=4)
 def _read(file: Path, *_version: object) -> tuple[Grid, ...]:
     puzzles = []

@@ -3,6 +3,11 @@
 import random
 from collections.abc import Sequence
 
+from esopt.models.errors import UserError
+
+MOVES_PER_BLANK = 3
+_DEFAULT_BLANKS = 5
+
 Grid = tuple[int, ...]  # 81 cells, row by row; 0 is blank.
 
 UNITS = {
@@ -10,6 +15,12 @@ UNITS = {
     **{f"column {column + 1}": [9 * row + column for row in range(9)] for column in range(9)},
     **{f"box {box + 1}": [cell for cell in range(81) if cell // 27 * 3 + cell % 9 // 3 == box] for box in range(9)},
 }
+
+
+def blank_count(horizon: int | None) -> int:
+    if horizon is not None and not 1 <= horizon <= 81:
+        raise UserError(f"env.horizon is the number of blanks, 1 to 81; not {horizon}.")
+    return horizon or _DEFAULT_BLANKS
 
 
 def conflict(grid: Sequence[int]) -> str | None:

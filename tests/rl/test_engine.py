@@ -18,10 +18,11 @@ from esopt.models.generation import Reply, Sampler
 from esopt.population import NoisyPopulation
 from esopt.rl import chunking, trajectory
 from esopt.rl.config import EnvConfig
-from esopt.rl.engine import TextEngine, Unperturbed
+from esopt.rl.engine import Unperturbed
 from esopt.rl.envs.pool import EnvPool
 from esopt.rl.envs.protocol import Rules, Transition
 from esopt.rl.episode import Episode
+from esopt.rl.text_engine import TextEngine
 from tests import envs, tiny
 
 KEY, SEEDS = jax.random.key(0), [1, 5, 6]
@@ -233,5 +234,5 @@ def test_the_chunk_follows_the_memory(make_engine, monkeypatch):
     sampler, sizes = make_engine().sampler, []
     for memory in (1, 10**7, 10**8):
         monkeypatch.setattr(chunking, "device_memory", lambda memory=memory: memory)
-        sizes.append(chunking.fitting_chunk_size(sampler, "float32", 1))
+        sizes.append(chunking.fitting_chunk_size(sampler.architecture, sampler.max_context, "float32", 1))
     assert sizes == [1, 128, 1024]  # An episode takes 32,768 bytes of cache and 4,352 of logits.

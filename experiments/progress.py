@@ -1,0 +1,31 @@
+"""Progress bars on standard error."""
+
+import contextlib
+import sys
+from typing import Any
+
+import tqdm
+
+
+class _Stream:
+    """Standard error, except that a closed pipe or a full log file does not end the run."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(text)
+            sys.stderr.flush()
+
+    def flush(self) -> None:
+        self.write("")
+
+
+def bar(*arguments: Any, **options: Any) -> tqdm.tqdm:
+    return tqdm.tqdm(*arguments, unit="step", dynamic_ncols=True, file=_Stream(), **options)
+
+
+def say(line: str) -> None:
+    """Above the bar, if there is one."""
+    tqdm.tqdm.write(line, file=_Stream())

@@ -1,0 +1,1 @@
+"""Methods x horizons x seeds, with tuning, statistics and a report."""

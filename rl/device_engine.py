@@ -1,0 +1,214 @@
+"""The device engine: the episodes of a whole batch are one compiled scan over their turns.
+
+Axes: P members, B tasks, R = B x rollouts rows, N turns, U tokens in the first observation, O in a later one,
+L in an episode, C = 1 + tags of a token.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from esopt.models import decoder, sampling
+from esopt.models.architecture import Architecture
+from esopt.models.config import SamplingConfig
+from esopt.models.decoder import PAD, Cache, Weights
+from esopt.models.errors import UserError
+from esopt.rl import chunking, engine
+from esopt.rl.config import EnvConfig
+from esopt.rl.envs.device_protocol import CheckedEnv
+from esopt.rl.seeds import episode_keys
+from esopt.rl.trajectory import Trajectory
+
+
+class _Carry(NamedTuple):
+    state: Any  # The environment's, [P, R, ...].
+    unread: jax.Array  # [P, R, 1 + O, C], the last action and the observation that followed.
+    done: jax.Array  # [P, R] bool
+    success: jax.Array  # [P, R] bool
+    cache: Cache
+
+
+class _Played(NamedTuple):
+    first: jax.Array  # [B, U, C]
+    turns: jax.Array  # [P, R, N, 1 + O, C], each action and the observation after it. PAD once the episode is over.
+    logprobs: jax.Array  # [P, R, N]
+    rewards: jax.Array  # [P, R, N]
+    done: jax.Array  # [P, R]
+    success: jax.Array  # [P, R]
+
+
+def last_token(tagged: jax.Array) -> jax.Array:
+    """[..., T] bool, True at the last token of `tagged` [..., T, C] that is not padding."""
+    valid = tagged[..., 0] != PAD
+    return valid & (jax.lax.cumsum(valid.astype(jnp.int32), valid.ndim - 1, reverse=True) == 1)
+
+
+def split_opening(first: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+    """`first` [U, C] without its last token, which needs no output; and that token, padded to [width, C]."""
+    is_last = last_token(first)[:, None]
+    last = jnp.full((width, first.shape[1]), PAD).at[0].set(jnp.sum(first, axis=0, where=is_last))
+    return jnp.where(is_last, PAD, first), last
+
+
+def answer(asked: jax.Array, action: jax.Array, observation: jax.Array) -> jax.Array:
+    """[..., 1 + O, C]: the `action` [...], with the tags of the last token in `asked`, and the `observation`."""
+    question = jnp.sum(asked, axis=-2, where=last_token(asked)[..., None], keepdims=True)
+    return jnp.concatenate([question.at[..., 0, 0].set(action), observation], axis=-2)
+
+
+@functools.partial(jax.jit, static_argnames="env")
+def _reset(env: CheckedEnv, seeds: jax.Array) -> tuple[Any, jax.Array]:
+    return jax.vmap(env.reset)(seeds)
+
+
+@functools.partial(jax.jit, static_argnames=("architecture", "config", "env", "members"))
+def _play(
+    architecture: Architecture,
+    config: SamplingConfig,
+    env: CheckedEnv,
+    members: int,
+    weights: Weights,
+    opening: tuple[Any, jax.Array],
+    keys: jax.Array,
+) -> _Played:
+    """`opening` is what `_reset` gave for B tasks, and `keys` is [R]."""
+    states, first = opening
+    tasks, rows, turns = len(first), (members, len(keys)), env.sizes.max_turns
+    step = jax.vmap(jax.vmap(env.step))
+
+    def for_members(array: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(array, (members, *array.shape))
+
+    def for_rollouts(array: jax.Array) -> jax.Array:
+        return jnp.repeat(array, len(keys) // tasks, axis=1)
+
+    def take_turn(carry: _Carry, turn: jax.Array) -> tuple[_Carry, tuple[jax.Array, ...]]:
+        hidden, cache = decoder.forward_tagged(architecture, weights, carry.unread, carry.cache)
+        hidden = jnp.sum(hidden, axis=2, where=last_token(carry.unread)[..., None])
+        turn_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, turn)
+        action, logprob = sampling.sample(decoder.logits(architecture, weights, hidden), turn_keys, config)
+        state, outcome = step(carry.state, action)
+        # A finished episode is stepped on, but nothing of that is kept.
+        observation = jnp.where(outcome.done[..., None, None], PAD, outcome.observation)
+        unread = jnp.where(carry.done[..., None, None], PAD, answer(carry.unread, action, observation))
+        success = jnp.where(carry.done, carry.success, outcome.success)
+        return _Carry(state, unread, carry.done | outcome.done, success, cache), (unread, logprob, outcome.reward)
+
+    states = jax.tree.map(lambda leaf: for_rollouts(for_members(leaf)), states)
+    prefix, unread = jax.vmap(split_opening, (0, None))(first, env.turn_tokens)
+    cache = decoder.empty_cache(architecture, (members, tasks), env.tokens, weights.dtype)
+    _, cache = decoder.forward_tagged(architecture, weights, for_members(prefix), cache)
+    nobody = jnp.zeros(rows, bool)
+    start = _Carry(states, for_rollouts(for_members(unread)), nobody, nobody, jax.tree.map(for_rollouts, cache))
+    end, by_turn = jax.lax.scan(take_turn, start, jnp.arange(turns))
+    tokens, logprobs, rewards = (jnp.moveaxis(array, 0, 2) for array in by_turn)
+    return _Played(first, tokens, logprobs, rewards, end.done, end.success)
+
+
+@dataclasses.dataclass
+class DeviceEngine:
+    architecture: Architecture
+    sampling: SamplingConfig
+    env: CheckedEnv
+    config: EnvConfig
+    chunk_size: int
+    transcripts: int = 0  # So many episodes of a run are also spelt out as text.
+    may_continue: Callable[[], None] = dataclasses.field(default=lambda: None)
+
+    @property
+    def num_tasks(self) -> int | None:
+        return self.env.sizes.num_tasks
+
+    def run(
+        self, population: engine.Population, seeds: Sequence[int], key: jax.Array, rollouts: int = 1
+    ) -> list[list[Trajectory]]:
+        members_at_once, tasks_at_once = chunking.batch_shape(
+            population.size, len(seeds), max(self.chunk_size // rollouts, 1), population.shares_params
+        )
+        chunks = []
+        for first in range(0, len(seeds), tasks_at_once):
+            tasks = seeds[first : first + tasks_at_once]
+            padded = np.resize(np.array(tasks, np.uint32), tasks_at_once)
+            keys = episode_keys(
+                key, padded.repeat(rollouts), np.tile(np.arange(rollouts, dtype=np.uint32), len(padded))
+            )
+            chunks.append((tasks, _reset(self.env, padded), keys))
+
+        played: list[list[Trajectory]] = [[] for _ in range(population.size)]
+        for members, weights in engine.member_chunks(population, members_at_once):
+            for tasks, opening, keys in chunks:
+                arrays = _play(self.architecture, self.sampling, self.env, members_at_once, weights, opening, keys)
+                for member, episode in self._trajectories(jax.device_get(arrays), len(members), tasks, rollouts):
+                    played[members[member]].append(episode)
+                self.may_continue()
+        engine.check_any_scored([episode for member in played for episode in member])
+        played[0][: self.transcripts] = map(self._spelt, played[0][: self.transcripts])
+        return played
+
+    def _trajectories(
+        self, played: Any, members: int, tasks: Sequence[int], rollouts: int
+    ) -> Iterator[tuple[int, Trajectory]]:
+        *rows, turns, width, columns = played.turns.shape
+        first = np.broadcast_to(played.first.repeat(rollouts, axis=0), (*rows, *played.first.shape[1:]))
+        # The observation after the last turn is never read.
+        tagged = np.concatenate([first, played.turns.reshape(*rows, -1, columns)], axis=2)[:, :, : 1 - width]
+        self._check_ids(played.first, tagged)
+        places = np.arange(tagged.shape[2], dtype=np.int32)
+        actions = first.shape[2] + width * np.arange(turns)
+        is_action, turn_of = np.isin(places, actions), np.searchsorted(actions, places).astype(np.int32)
+        logprobs = np.zeros(tagged.shape[:3], np.float32)
+        logprobs[..., actions] = played.logprobs
+        valid = tagged[..., 0] != PAD
+        lengths, rewards = valid[..., actions].sum(axis=-1), played.rewards.astype(np.float64)
+        broken = (valid[..., actions] & ~(np.abs(rewards) < 1e30)).any(axis=-1)
+        for place in np.ndindex(members, len(tasks) * rollouts):
+            kept, seed, error = valid[place], tasks[place[1] // rollouts], None
+            if broken[place]:
+                error = engine.exclusion(self.config, seed, "returned a reward that is not a finite number below 1e30")
+            tokens = tagged[place][kept]
+            yield (
+                place[0],
+                Trajectory(
+                    task_seed=seed,
+                    tokens=tokens[:, 0],
+                    tags=tokens[:, 1:],
+                    logprobs=logprobs[place][kept],
+                    action_mask=is_action[kept],
+                    turns=turn_of[kept],
+                    positions=places[: len(tokens)],
+                    rewards=rewards[place][: 0 if error else lengths[place]],
+                    observations=(),
+                    replies=(),
+                    cut_replies=0,
+                    success=bool(played.success[place]),
+                    outcome="error" if error else "terminated" if played.done[place] else "turn_limit",
+                    error=error,
+                ),
+            )
+
+    def _check_ids(self, first: np.ndarray, tagged: np.ndarray) -> None:
+        """The device would clamp an id that is out of range, without a word."""
+        sizes = self.env.sizes
+        if (
+            tagged.min() < PAD
+            or tagged[..., 0].max() >= sizes.vocab_size
+            or tagged[..., 1:].max(initial=PAD) >= sizes.num_tags
+            or (first[..., 0] == PAD).all(axis=1).any()
+        ):
+            raise UserError(
+                f"The environment {self.config.name} gave an observation out of range. Ids must lie below vocab_size "
+                f"({sizes.vocab_size}) and tags below num_tags ({sizes.num_tags}), only -1 is padding, and the first "
+                "observation needs a token."
+            )
+
+    def _spelt(self, episode: Trajectory) -> Trajectory:
+        spell = getattr(self.env.env, "spell", lambda tokens: " ".join(map(str, tokens[:, 0])))
+        tagged, replies = np.column_stack([episode.tokens, episode.tags]), episode.tokens[episode.action_mask]
+        seen = (tagged[~episode.action_mask & (episode.turns == turn)] for turn in range(len(replies)))
+        observations = tuple(str(spell(tokens)) if len(tokens) else "" for tokens in seen)
+        return dataclasses.replace(episode, observations=observations, replies=tuple(map(str, replies)))

@@ -1,0 +1,1 @@
+"""Policy gradients: GRPO, its variants, and PPO."""

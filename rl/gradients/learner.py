@@ -1,0 +1,215 @@
+"""What GRPO and PPO share: the state, and the passes of minibatch updates over a step's episodes."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl import logging
+
+from esopt.models.config import SamplingConfig
+from esopt.models.decoder import Params, Weights
+from esopt.models.errors import UserError
+from esopt.models.pretrained import Pretrained
+from esopt.rl import optimizers
+from esopt.rl.algorithm import Clock, Play
+from esopt.rl.engine import Unperturbed
+from esopt.rl.gradients import losses, objective
+from esopt.rl.gradients.config import PolicyGradientConfig, PPOConfig
+from esopt.rl.gradients.objective import Objective, Parts, Terms, Totals
+from esopt.rl.gradients.packing import Packed
+from esopt.rl.trajectory import Trajectory
+
+Groups = list[list[Trajectory]]  # By task, then by rollout.
+
+
+class GradientState(NamedTuple):
+    params: Params  # The policy, in the model's type.
+    master: Params | None  # Its float32 original if that is bfloat16, in which small updates would round away.
+    critic: Parts  # Empty for GRPO.
+    optimizers: dict[str, optax.OptState]  # By part.
+    tied: jax.Array  # [] int32, steps so far that gave no signal.
+
+    @property
+    def parts(self) -> Parts:
+        return {"policy": self.params, **self.critic}
+
+
+class Credit(NamedTuple):
+    """Tables [E, A] over a step's action tokens. The last three are for a critic."""
+
+    advantages: np.ndarray
+    values: np.ndarray | None = None
+    returns: np.ndarray | None = None
+    valued: np.ndarray | None = None  # bool, the tokens that the critic is trained on.
+
+
+def returns_of(groups: Groups) -> np.ndarray:
+    """[B, G], with NaN for an excluded episode."""
+    return np.array([[episode.total_reward for episode in group] for group in groups])
+
+
+@functools.partial(jax.jit, static_argnames=("optimizer", "max_norm"), donate_argnames=("params", "state"))
+def _descend(
+    optimizer: optax.GradientTransformation,
+    max_norm: float,
+    params: Params,
+    state: optax.OptState,
+    gradients: Params,
+    share: float,
+) -> tuple[Params, optax.OptState, jax.Array, jax.Array]:
+    """Also the gradient's norm, and that of the new weights."""
+    norm = optax.tree.norm(gradients)
+    if max_norm:
+        gradients = optax.tree.scale(max_norm / jnp.maximum(norm, max_norm), gradients)
+    change, state = optimizer.update(gradients, state, params)
+    params = optax.tree.add_scale(params, share, change)
+    return params, state, norm, optax.tree.norm(params)
+
+
+@functools.partial(jax.jit, donate_argnames="previous", keep_unused=True)
+def _rounded(previous: Params, master: Params) -> Params:
+    return {name: tensor.astype(previous[name].dtype) for name, tensor in master.items()}
+
+
+class Learner:
+    """Lengths are padded to `buckets` sizes per doubling, each a compilation."""
+
+    def __init__(
+        self, model: Pretrained, sampling: SamplingConfig, config: PolicyGradientConfig, seed: int, buckets: int
+    ) -> None:
+        self._model, self._config, self._seed, self._buckets = model, config, seed, buckets
+        self._group = "ppo" if isinstance(config, PPOConfig) else "grpo"
+        self._optimizers = {
+            "policy": optimizers.named(config.optimizer, config.learning_rate, config.optimizer_args, self._group)
+        }
+        critic_settings = {}
+        if isinstance(config, PPOConfig):
+            rate = config.critic_learning_rate
+            self._optimizers["head"] = optax.adam(config.head_learning_rate)
+            self._optimizers["critic"] = optax.adam(config.learning_rate if rate is None else rate)
+            critic_settings = {"value_weight": config.value_weight, "value_clip": config.value_clip}
+        self._objective = Objective(
+            architecture=model.architecture,
+            sampling=sampling,
+            clip_low=config.clip_low,
+            clip_high=config.clip_high,
+            kl_weight=config.kl_weight,
+            entropy_weight=config.entropy_weight,
+            remat=config.remat,
+            **critic_settings,
+        )
+
+    def weight_copies(self, networks: int) -> int:
+        """The policy, a reference, and for each trained network a float32 copy with Adam's two moments."""
+        float32 = 4 // jnp.dtype(self._model.config.dtype).itemsize
+        return (float32 > 1) + (self._config.kl_weight > 0) + 3 * float32 * networks
+
+    @functools.cached_property
+    def _reference(self) -> Params | None:
+        """Read from the base model, so that checkpoints need not hold it."""
+        return self._model.weights.load() if self._config.kl_weight else None
+
+    def init(self, params: Params, critic: Parts) -> GradientState:
+        master = None if Weights(params).dtype == jnp.float32 else optax.tree.cast(params, jnp.float32)
+        trained = {"policy": master or params, **critic}
+        states = {name: optimizers.initial_state(self._optimizers[name], part) for name, part in trained.items()}
+        return GradientState(params, master, critic, states, jnp.int32(0))
+
+    def play(self, state: GradientState, play: Play, draw: int = 0) -> Groups:
+        size = self._config.group_size
+        (episodes,) = play(Unperturbed(state.params), size, draw)
+        return [episodes[first : first + size] for first in range(0, len(episodes), size)]
+
+    def pack(self, groups: Groups, tasks_per_step: int) -> Packed:
+        config = self._config
+        return Packed(groups, math.ceil(tasks_per_step / config.minibatches), config.micro_batch_tokens, self._buckets)
+
+    def count_tie(self, state: GradientState, clock: Clock, returns: np.ndarray) -> GradientState:
+        logging.log_first_n(
+            logging.WARNING,
+            "Step %d left the policy as it was: the rewards were tied (mean %.4g), so no action is better than "
+            "another. If pg/tied_steps stays high, raise sampling.temperature or give partial rewards.",
+            3,
+            clock.step + 1,
+            np.nanmean(returns),
+        )
+        return state._replace(tied=state.tied + 1)
+
+    def update(
+        self, state: GradientState, clock: Clock, packed: Packed, credit: Credit, move_policy: bool = True
+    ) -> tuple[GradientState, dict[str, float]]:
+        """Consumes `state`."""
+        config, log = self._config, []
+        count = len(packed.mask) // packed.group_size
+        for epoch in range(config.epochs):
+            order = np.random.default_rng([self._seed, clock.step, epoch]).permutation(count)
+            for groups in np.array_split(order, min(config.minibatches, count)):
+                totals = self._gradients(state, packed, credit, np.sort(groups))
+                if totals is not None:
+                    state, norm = self._apply(state, clock, totals.gradients, move_policy)
+                    log.append((jax.device_get(totals._replace(gradients={})), norm))
+                del totals  # Frees the gradients before the next ones are summed.
+        return state, self._metrics(log, has_critic=bool(state.critic))
+
+    def _gradients(self, state: GradientState, packed: Packed, credit: Credit, groups: np.ndarray) -> Totals | None:
+        """Of the minibatch of `groups`; None if none of them has a gradient."""
+        config = self._config
+        chosen = np.isin(np.arange(len(packed.mask)) // packed.group_size, groups)[:, None]
+        tables = [packed.logprobs, credit.advantages, losses.token_weights(packed.mask & chosen, config.reduction)]
+        if credit.values is not None and credit.returns is not None and credit.valued is not None:
+            tables += [credit.values, credit.returns, losses.token_weights(credit.valued & chosen, "token_mean")]
+        elif not config.kl_weight and not config.entropy_weight:
+            # A tied group counts in the weights above, but adds nothing to the sum.
+            groups = groups[credit.advantages.reshape(-1, packed.group_size * packed.mask.shape[1])[groups].any(axis=1)]
+        totals = None
+        for batch in packed.micro_batches(groups):
+            terms = Terms(*map(batch.gather, tables))  # type: ignore[arg-type]
+            so_far = objective.no_totals(state.parts) if totals is None else totals
+            totals = objective.accumulate(self._objective, so_far, state.parts, self._reference, batch.sequences, terms)
+        return totals
+
+    def _apply(
+        self, state: GradientState, clock: Clock, gradients: Parts, move_policy: bool
+    ) -> tuple[GradientState, float]:
+        """Also the norm of the policy's gradient."""
+        config, policy_norm = self._config, 0.0
+        decay = (1 + math.cos(math.pi * clock.step / clock.planned)) / 2 if config.schedule == "cosine" else 1.0
+        trained, states = {"policy": state.master or state.params, **state.critic}, dict(state.optimizers)
+        for name in trained if move_policy else state.critic:
+            trained[name], states[name], norm, size = _descend(
+                self._optimizers[name], config.max_grad_norm, trained[name], states[name], gradients[name], decay
+            )
+            if not np.isfinite([norm, size]).all():
+                raise UserError(
+                    f"In step {clock.step + 1}, the {name} or its gradient became NaN or infinite, and was not "
+                    f"saved. Start a new run with a smaller {self._group}.learning_rate, or with smaller rewards."
+                )
+            policy_norm = float(norm) if name == "policy" else policy_norm
+        policy = trained.pop("policy")
+        if state.master is None:
+            return state._replace(params=policy, critic=trained, optimizers=states), policy_norm
+        params = _rounded(state.params, policy)
+        return state._replace(params=params, master=policy, critic=trained, optimizers=states), policy_norm
+
+    def _metrics(self, log: Sequence[tuple[Any, float]], has_critic: bool) -> dict[str, float]:
+        if not log:
+            return {}
+        totals, norms = zip(*log, strict=True)
+        mean = Totals({}, *np.array([own[1:] for own in totals], np.float64).mean(axis=0))
+        metrics: Mapping[str, Any] = {
+            "loss": mean.policy_loss,
+            "entropy": mean.entropy / mean.tokens,
+            "clip_fraction": mean.clipped / mean.tokens,
+            "grad_norm": np.mean(norms),
+            # Only the first minibatch has the weights that were sampled from.
+            "sampler_gap": totals[0].gap / totals[0].tokens,
+            "sampler_gap_max": totals[0].largest_gap,
+            **({"kl": mean.kl} if self._config.kl_weight else {}),
+            **({"value_loss": mean.value_loss} if has_critic else {}),
+        }
+        return {f"pg/{name}": float(value) for name, value in metrics.items()}

@@ -1,0 +1,111 @@
+"""The whole loss of one micro-batch, and the compiled program that adds its gradient to a running sum."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from esopt.models import scoring
+from esopt.models.architecture import Architecture
+from esopt.models.config import SamplingConfig
+from esopt.models.decoder import Params
+from esopt.rl.gradients import critic, losses
+
+Parts = dict[str, Params]  # "policy", and for PPO those of `critic.init`. Each has its own optimiser.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Objective:
+    """What the compiled program depends on. Learning rates are not part of it."""
+
+    architecture: Architecture
+    sampling: SamplingConfig
+    clip_low: float
+    clip_high: float
+    kl_weight: float
+    entropy_weight: float
+    remat: bool
+    value_weight: float = 0.0
+    value_clip: float = 0.0
+
+
+class Terms(NamedTuple):
+    """One entry for each target, [P, B, A]. The last three are None without a critic."""
+
+    old_logprobs: jax.Array
+    advantages: jax.Array
+    weights: jax.Array
+    old_values: jax.Array | None = None
+    returns: jax.Array | None = None
+    value_weights: jax.Array | None = None
+
+
+class Totals(NamedTuple):
+    """Over the micro-batches so far. All [] but `gradients`, and all sums but `largest_gap`."""
+
+    gradients: Parts  # float32
+    policy_loss: jax.Array
+    kl: jax.Array
+    value_loss: jax.Array
+    tokens: jax.Array
+    entropy: jax.Array
+    clipped: jax.Array
+    gap: jax.Array  # Between the log-probabilities now and those of the sampler.
+    largest_gap: jax.Array
+
+
+@jax.jit
+def no_totals(parts: Parts) -> Totals:
+    gradients = jax.tree.map(lambda tensor: jnp.zeros(tensor.shape, jnp.float32), parts)
+    return Totals(gradients, *(jnp.zeros((), jnp.float32) for _ in Totals._fields[1:]))
+
+
+def _loss(
+    parts: Parts, objective: Objective, reference: Params | None, sequences: scoring.Sequences, terms: Terms
+) -> tuple[jax.Array, Totals]:
+    architecture, counts = objective.architecture, terms.weights != 0
+
+    def evaluate(params: Params) -> tuple[jax.Array, scoring.Scores]:
+        hidden = scoring.hidden_states(architecture, params, sequences, objective.remat)
+        return hidden, scoring.score(architecture, objective.sampling, params, hidden, sequences)
+
+    hidden, scores = evaluate(parts["policy"])
+    policy_loss, clipped = losses.clipped_surrogate(
+        scores.logprobs, terms.old_logprobs, terms.advantages, terms.weights, objective.clip_low, objective.clip_high
+    )
+    loss, kl, value_loss = policy_loss, jnp.float32(0), jnp.float32(0)
+    if objective.entropy_weight:
+        loss -= objective.entropy_weight * jnp.sum(terms.weights * scores.entropy)
+    if reference is not None:
+        kl = losses.kl_estimate(scores.uncut_logprobs, evaluate(reference)[1].uncut_logprobs, terms.weights)
+        loss += objective.kl_weight * kl
+    if "head" in parts:
+        assert terms.old_values is not None and terms.returns is not None and terms.value_weights is not None
+        if "critic" in parts:
+            hidden = critic.hidden_states(architecture, parts, sequences, objective.remat)
+        # The weight scales only what flows back from the head, which so learns at a weight of 0 too.
+        frozen = jax.lax.stop_gradient(hidden)
+        values = critic.apply_head(parts["head"], frozen + objective.value_weight * (hidden - frozen))
+        value_loss = losses.clipped_value_loss(
+            values, terms.old_values, terms.returns, terms.value_weights, objective.value_clip
+        )
+        loss += value_loss
+    gap = jnp.where(counts, jnp.abs(scores.logprobs - terms.old_logprobs), 0.0)
+    sums = (jnp.sum(array, where=counts, dtype=jnp.float32) for array in (counts, scores.entropy, clipped, gap))
+    return loss, Totals({}, policy_loss, kl, value_loss, *sums, gap.max())  # type: ignore[call-arg]
+
+
+@functools.partial(jax.jit, static_argnames="objective", donate_argnames="totals")
+def accumulate(
+    objective: Objective,
+    totals: Totals,
+    parts: Parts,
+    reference: Params | None,
+    sequences: scoring.Sequences,
+    terms: Terms,
+) -> Totals:
+    gradients, own = jax.grad(_loss, has_aux=True)(parts, objective, reference, sequences, terms)
+    summed = jax.tree.map(jnp.add, totals, own._replace(gradients=gradients))
+    return summed._replace(largest_gap=jnp.maximum(totals.largest_gap, own.largest_gap))

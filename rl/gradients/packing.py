@@ -1,0 +1,127 @@
+"""Cuts a step's episodes into micro-batches of one shape, in which a task's rollouts share their common prefix.
+
+Axes: E episodes and A action tokens of an episode, in tables; C = 1 + tags of a token; the rest as in
+`models.scoring`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from esopt.models.decoder import PAD
+from esopt.models.scoring import Sequences
+from esopt.rl.chunking import even_share
+from esopt.rl.trajectory import Trajectory
+
+_SHORTEST_BUCKET = 8
+
+
+class MicroBatch(NamedTuple):
+    sequences: Sequences
+    places: np.ndarray  # [P, B, A], each target's index in a flattened table; -1 for padding.
+
+    def gather(self, table: np.ndarray) -> np.ndarray:
+        """Float32 [P, B, A] from a `table` [E, A], with 0 for padding."""
+        return np.where(self.places >= 0, table.ravel()[self.places], 0).astype(np.float32)
+
+
+class _Context(NamedTuple):
+    """One stretch of tokens that the model read from its start: a dialogue, or one fresh prompt with its reply."""
+
+    tagged: np.ndarray  # [L, C], up to the last action.
+    actions: np.ndarray  # Where they stand in it.
+    reply_starts: np.ndarray  # For each action.
+    first_place: int  # Of its first action in a flattened table.
+
+
+def bucket(length: int, per_doubling: int) -> int:
+    """The next size up, on a ladder with `per_doubling` rungs between one power of two and the next."""
+    rung = max((1 << (max(length, 1).bit_length() - 1)) // per_doubling, 1)
+    return max(math.ceil(length / rung) * rung, _SHORTEST_BUCKET)
+
+
+def table(rows: Sequence[np.ndarray], fill: float = 0) -> np.ndarray:
+    """[E, longest] from rows of any length."""
+    lengths = np.array([len(row) for row in rows])
+    values = np.concatenate(rows)
+    filled = np.full((len(rows), max(lengths.max(), 1)), fill, values.dtype)
+    filled[np.arange(filled.shape[1]) < lengths[:, None]] = values
+    return filled
+
+
+def _contexts(episode: Trajectory, first_place: int) -> Iterator[_Context]:
+    tagged = np.column_stack([episode.tokens, episode.tags])
+    for start, end in itertools.pairwise([*np.flatnonzero(episode.positions == 0), len(tagged)]):
+        actions = np.flatnonzero(episode.action_mask[start:end])
+        if len(actions):
+            turns = episode.turns[start + actions]
+            reply_starts = actions[np.searchsorted(turns, turns)]
+            yield _Context(tagged[start : start + actions[-1] + 1], actions, reply_starts, first_place)
+            first_place += len(actions)
+
+
+def _shared_length(contexts: Sequence[_Context]) -> int:
+    """Stops short of the token that the first action is predicted from."""
+    limit = min((context.actions[0] - 1 for context in contexts), default=0)
+    openings = np.array([context.tagged[:limit] for context in contexts])
+    return int(np.cumprod((openings == openings[0]).all(axis=(0, 2))).sum()) if limit else 0
+
+
+class Packed:
+    """The `groups` of a step, each holding one task's rollouts. Excluded episodes have no tokens here."""
+
+    def __init__(
+        self, groups: Sequence[Sequence[Trajectory]], groups_at_once: int, tokens_at_once: int, per_doubling: int
+    ) -> None:
+        episodes = [episode for group in groups for episode in group]
+        masks = [episode.action_mask & (episode.error is None) for episode in episodes]
+        self.group_size = len(groups[0])
+        self.turns = table([episode.turns[mask] for episode, mask in zip(episodes, masks, strict=True)], fill=-1)
+        self.logprobs = table([episode.logprobs[mask] for episode, mask in zip(episodes, masks, strict=True)])
+        self.mask = self.turns >= 0
+
+        self._groups: list[list[_Context]] = [[] for _ in groups]
+        for index, episode in enumerate(episodes):
+            if episode.error is None:
+                self._groups[index // self.group_size] += _contexts(episode, index * self.mask.shape[1])
+        self._shared = [_shared_length(group) for group in self._groups]
+        sizes = [
+            (shared, len(context.tagged) - 1 - shared, len(context.actions))
+            for shared, group in zip(self._shared, self._groups, strict=True)
+            for context in group
+        ]
+        longest = map(max, zip((0, 0, 0), *sizes, strict=True))
+        self._prefix, self._rest, self._targets = (bucket(int(size), per_doubling) for size in longest)
+        self._columns = 1 + episodes[0].tags.shape[1]
+        self._rows = even_share(self.group_size, max((tokens_at_once - self._prefix) // self._rest, 1))
+        fitting = max(tokens_at_once // (self._prefix + self._rows * self._rest), 1)
+        self._prefixes = even_share(groups_at_once * math.ceil(self.group_size / self._rows), fitting)
+
+    def micro_batches(self, groups: Iterable[int]) -> Iterator[MicroBatch]:
+        slabs = [
+            (self._shared[group], self._groups[group][first : first + self._rows])
+            for group in groups
+            for first in range(0, len(self._groups[group]), self._rows)
+        ]
+        for first in range(0, len(slabs), self._prefixes):
+            yield self._fill(slabs[first : first + self._prefixes])
+
+    def _fill(self, slabs: Sequence[tuple[int, Sequence[_Context]]]) -> MicroBatch:
+        shape = (self._prefixes, self._rows)
+        prefix = np.full((self._prefixes, 1, self._prefix, self._columns), PAD, np.int32)
+        rest = np.full((*shape, self._rest, self._columns), PAD, np.int32)
+        sources, targets, reply_starts = np.zeros((3, *shape, self._targets), np.int32)
+        places = np.full(sources.shape, -1)
+        for slab, (shared, contexts) in enumerate(slabs):
+            prefix[slab, 0, :shared] = contexts[0].tagged[:shared]
+            for row, context in enumerate(contexts):
+                rest[slab, row, : len(context.tagged) - 1 - shared] = context.tagged[shared:-1]
+                used = (slab, row, slice(len(context.actions)))
+                sources[used] = context.actions - 1 - shared
+                targets[used] = context.tagged[context.actions, 0]
+                reply_starts[used] = context.reply_starts - shared
+                places[used] = context.first_place + np.arange(len(context.actions))
+        return MicroBatch(Sequences(prefix, rest, sources, targets, reply_starts), places)  # type: ignore[arg-type]

@@ -1,0 +1,60 @@
+"""PPO: advantages come from a learned critic, by GAE."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from esopt.models.architecture import Architecture
+from esopt.models.decoder import Params
+from esopt.rl.algorithm import Clock, Play, StepReport
+from esopt.rl.gradients import advantages, critic, packing
+from esopt.rl.gradients.config import PPOConfig
+from esopt.rl.gradients.learner import Credit, GradientState, Learner, returns_of
+
+
+class PPO:
+    history_header: dict[str, Any] | None = None
+
+    def __init__(self, learner: Learner, architecture: Architecture, config: PPOConfig) -> None:
+        self._learner, self._architecture, self._config = learner, architecture, config
+        self.weight_copies = learner.weight_copies(networks=1 + (config.critic == "separate"))
+
+    def init(self, params: Params) -> GradientState:
+        return self._learner.init(params, critic.init(self._architecture, params, self._config.critic == "separate"))
+
+    def step(self, state: GradientState, clock: Clock, play: Play) -> tuple[GradientState, StepReport]:
+        config, learner = self._config, self._learner
+        groups = learner.play(state, play)
+        episodes, packed = list(itertools.chain(*groups)), learner.pack(groups, len(groups))
+        values = self._values(state, packed, len(groups))
+        rewards = packing.table([episode.rewards for episode in episodes])
+        raw, valued = advantages.credit(packed.turns, rewards, values, config.gae_over, config.gamma, config.gae_lambda)
+        credit = Credit(advantages.whiten(raw, packed.mask) if config.whiten else raw, values, values + raw, valued)
+
+        # If all episodes earn the same, the advantages are only the critic's errors, which whitening would inflate.
+        discounted = np.where(
+            np.isnan(returns_of(groups).ravel()), np.nan, rewards @ config.gamma ** np.arange(rewards.shape[1])
+        )
+        informative = bool(advantages.has_signal(discounted[None])[0])
+        if not informative:
+            state = learner.count_tie(state, clock, returns_of(groups))
+        state, metrics = learner.update(
+            state, clock, packed, credit, informative and clock.step >= config.critic_warmup
+        )
+        spread = (values + raw)[valued].var()
+        metrics |= {
+            "pg/tied_steps": int(state.tied) / (clock.step + 1),
+            "pg/explained_variance": float(1 - raw[valued].var() / spread) if spread > 1e-12 else 0.0,
+        }
+        return state, StepReport(episodes, metrics, None)
+
+    def _values(self, state: GradientState, packed: packing.Packed, groups: int) -> np.ndarray:
+        """[E, A], before each action token."""
+        values = np.zeros(packed.mask.shape)
+        for batch in packed.micro_batches(range(groups)):
+            real = batch.places >= 0
+            values.flat[batch.places[real]] = np.asarray(
+                critic.values(self._architecture, state.parts, batch.sequences)
+            )[real]
+        return values

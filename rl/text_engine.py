@@ -1,0 +1,109 @@
+"""The text engine: plays every member of a population on every task, in batches on the device.
+
+Axes: P members and B rows of one batch; a row is one rollout of one task.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import numpy as np
+from absl import logging
+
+from esopt.models import generation
+from esopt.models.config import SamplingConfig
+from esopt.models.errors import UserError
+from esopt.models.generation import Row, Sampler
+from esopt.rl import chunking, engine
+from esopt.rl.envs.pool import EnvPool, Failure
+from esopt.rl.episode import Codec, Episode
+from esopt.rl.seeds import episode_keys, fold_all
+from esopt.rl.trajectory import Trajectory
+
+
+@dataclasses.dataclass
+class TextEngine:
+    sampler: Sampler
+    codec: Codec
+    pool: EnvPool
+    chunk_size: int
+    may_continue: Callable[[], None] = dataclasses.field(default=lambda: None)
+
+    @property
+    def sampling(self) -> SamplingConfig:
+        return self.sampler.config
+
+    @property
+    def num_tasks(self) -> int | None:
+        return self.pool.rules.num_tasks
+
+    def run(
+        self, population: engine.Population, seeds: Sequence[int], key: jax.Array, rollouts: int = 1
+    ) -> list[list[Trajectory]]:
+        rows = np.array(list(itertools.product(seeds, range(rollouts))), np.uint32)
+        members_at_once, rows_at_once = chunking.batch_shape(
+            population.size, len(rows), self.chunk_size, population.shares_params
+        )
+        played: list[list[Trajectory]] = [[] for _ in range(population.size)]
+        for members, weights in engine.member_chunks(population, members_at_once):
+            for first in range(0, len(rows), rows_at_once):
+                chunk = rows[first : first + rows_at_once]
+                episodes = {
+                    (member, row): Episode(seed, self.codec, self.pool.rules, self.sampler.max_context)
+                    for member in range(len(members))
+                    for row, (seed, _) in enumerate(chunk.tolist())
+                }
+                batch = generation.Batch(self.sampler, weights, (members_at_once, rows_at_once))
+                # A short last chunk is padded with rows that sit out.
+                self._play(episodes, batch, episode_keys(key, *np.resize(chunk, (rows_at_once, 2)).T))
+                del batch  # Frees its cache before the next chunk's noise is drawn.
+                for (member, _), episode in episodes.items():
+                    played[members[member]].append(episode.trajectory())
+        self._check(played)
+        return played
+
+    def _play(self, episodes: Mapping[Row, Episode], batch: generation.Batch, keys: jax.Array) -> None:
+        openings = self.pool.reset({row: episode.seed for row, episode in episodes.items()})
+        self.may_continue()
+        for row, first in openings.items():
+            if isinstance(first, Failure):
+                self._fail(episodes[row], first)
+            else:
+                episodes[row].begin(first)
+        for turn in itertools.count():
+            contexts = {row: episode.context for row, episode in episodes.items() if episode.outcome is None}
+            if not contexts:
+                return
+            replies = batch.reply(contexts, fold_all(keys, np.uint32(turn)))
+            texts = {row: episodes[row].record_reply(reply) for row, reply in replies.items()}
+            transitions = self.pool.step(texts)
+            self.may_continue()
+            for row, transition in transitions.items():
+                if isinstance(transition, Failure):
+                    self._fail(episodes[row], transition)
+                else:
+                    episodes[row].advance(transition)
+
+    def _fail(self, episode: Episode, failure: Failure) -> None:
+        episode.fail(engine.exclusion(self.pool.config, episode.seed, failure.cause))
+
+    def _check(self, played: list[list[Trajectory]]) -> None:
+        episodes = list(itertools.chain(*played))
+        engine.check_any_scored(episodes)
+        if not any(episode.replies for episode in episodes):
+            raise UserError(
+                f"No first prompt leaves room for a reply within {self.sampler.max_context} tokens. "
+                "Raise --config.rollout.max_context, or shorten the prompts."
+            )
+        if any(
+            len({episode.observations[0] for episode in task if episode.observations}) > 1
+            for task in zip(*played, strict=True)
+        ):
+            logging.log_first_n(
+                logging.WARNING,
+                "The environment %s began differently from one seed, so members are compared on different "
+                "tasks and the run cannot be repeated. Draw from random.Random(seed), not from a global generator.",
+                1,
+                self.pool.config.name,
+            )
