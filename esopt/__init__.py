@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["Config", "UserError", "evaluate", "export", "generate", "load_config", "replay", "report", "train"]
+__all__ = ["Config", "UserError", "evaluate", "export", "generate", "load_config", "replay", "report", "sweep", "train"]
 
 # Imported on first use, so that `import esopt` and `esopt --help` do not load JAX.
 _MODULES = {
@@ -16,6 +16,7 @@ _MODULES = {
     "load_config": "experiments.loading",
     "replay": "experiments.exporting",
     "report": "experiments.report",
+    "sweep": "experiments.sweep.runner",
     "train": "experiments.training",
 }
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from esopt.experiments.inference import evaluate, generate
     from esopt.experiments.loading import load_config
     from esopt.experiments.report import report
+    from esopt.experiments.sweep.runner import sweep
     from esopt.experiments.training import train
     from esopt.models.errors import UserError
 

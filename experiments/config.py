@@ -13,13 +13,13 @@ from esopt.rl.gradients.config import GRPOConfig, PPOConfig
 
 # The group of fields that each algorithm reads.
 GROUP_OF = {"es": "es", "grpo": "grpo", "dr_grpo": "grpo", "dapo": "grpo", "ppo": "ppo"}
-BUDGET_UNITS = SweepConfig.__dataclass_fields__["unit"].metadata["choices"]
+_UNITS = ("episodes", "tokens", "seconds")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BudgetConfig(Options):
     amount: float | None = option(None, "Ends the run before `steps` once another step would exceed this.", above=0)
-    unit: str = option("episodes", "Tokens are the generated ones; seconds leave out compiling.", choices=BUDGET_UNITS)
+    unit: str = option("episodes", "Tokens are the generated ones; seconds leave out compiling.", choices=_UNITS)
     evaluations: int = option(0, "Also evaluate after each of so many equal parts of the budget.", at_least=0)
     target_reward: float | None = option(None, "Ends the run at the first evaluation with this reward.")
 

@@ -42,34 +42,65 @@ _SMALL = {
 
 _SUDOKU_SMALL = {
     **_SMALL,
-    "steps": 100,
+    "steps": 30,
     "tasks_per_step": 32,
     "eval_tasks": 1024,
-    "eval_every": 20,
-    "checkpoint_every": 100,
+    "eval_every": 10,
+    "checkpoint_every": 0,
     "env.name": "sudoku_small",
-    "env.horizon": 10,
     "small.start": "flawed",
     "small.imitation_horizons": (5, 10, 15),
     "es.population": 32,
     "es.sigma_start": 0.08,
     "es.sigma_end": 0.02,
     "es.step_size": 0.04,
-    **_each(_GRADIENTS, learning_rate=1e-3, schedule="cosine"),
+    **_each(_GRADIENTS, learning_rate=3e-4, schedule="cosine"),
+}
+
+_SUDOKU_GRADIENTS = {"steps": 120, "eval_every": 40}  # As many episodes as ES plays.
+
+
+def _es_candidates(*sigmas_and_steps: tuple[float, float]) -> list[Settings]:
+    return [_each(("es",), sigma_start=sigma, sigma_end=sigma / 4, step_size=step) for sigma, step in sigmas_and_steps]
+
+
+_HORIZON = {
+    **_SUDOKU_SMALL,
+    "budget.evaluations": 10,
+    "sweep.methods": ("es", "es_constant", "grpo", "ppo"),
+    "sweep.horizons": (5, 10, 15),
+    "sweep.seeds": (0, 1, 2, 3, 4),
+    "sweep.trials": 4,
+    "sweep.candidates": dict.fromkeys(
+        ("es", "es_constant"), _es_candidates((0.08, 0.04), (0.08, 0.015), (0.16, 0.03), (0.04, 0.008))
+    ),
+    "sweep.variance_batches": 40,
 }
 
 _LOCK = {
     **_SMALL,
-    "steps": 100,
+    "steps": 256,
     "tasks_per_step": 1,
     "eval_tasks": 16,
+    "eval_every": 2,
     "checkpoint_every": 0,
+    "budget.evaluations": 128,
+    "budget.target_reward": 0.9,
     "env.name": "lock",
-    "env.horizon": 16,
     "small.width": 16,
     "small.heads": 1,
+    "es.scale": "absolute",  # The sizes of random weights say nothing about how far they have to move.
     "es.schedule": "constant",
+    "es.sigma_start": 0.1,
+    "es.step_size": 0.1,
     **_each(_GRADIENTS, learning_rate=1e-2, group_size=16),
+    **_each(("ppo",), head_learning_rate=0.02, value_weight=0.1, critic_warmup=0),
+    "sweep.horizons": (0, 16, 64, 256),
+    "sweep.seeds": tuple(range(8)),
+    "sweep.trials": 4,
+    "sweep.tuning_seeds": (1000, 1001, 1002),
+    "sweep.candidates": {"es": _es_candidates((0.1, 0.1), (0.1, 0.2), (0.2, 0.1), (0.05, 0.05))},
+    "sweep.variance_batches": 200,
 }
 
 PRESETS = {
@@ -106,7 +137,23 @@ PRESETS = {
         },
     ),
     "sudoku_small": Preset(
-        "A small policy drops a bad habit in Sudoku with 10 blanks. Minutes on a CPU.", _SUDOKU_SMALL
+        "A small policy drops a bad habit in Sudoku with 10 blanks. Minutes on a CPU.", _SUDOKU_SMALL, _SUDOKU_GRADIENTS
+    ),
+    "horizon": Preset("A sweep: ES, GRPO and PPO on sudoku_small at 5, 10 and 15 blanks.", _HORIZON, _SUDOKU_GRADIENTS),
+    "horizon_smoke": Preset(
+        "The same at a size that only shows that it runs. Minutes on a CPU.",
+        _HORIZON
+        | {
+            "steps": 6,
+            "eval_tasks": 256,
+            "budget.evaluations": 3,
+            "sweep.horizons": (5, 15),
+            "sweep.seeds": (0, 1, 2),
+            "sweep.trials": 2,
+            "sweep.tuning_share": 0.5,
+            "sweep.variance_batches": 4,
+        },
+        _SUDOKU_GRADIENTS,
     ),
     "lock": Preset("A small policy opens a combination lock. As a sweep: what filler turns cost.", _LOCK),
 }

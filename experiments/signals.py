@@ -10,9 +10,14 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
+STOPPED_STATUS = 75  # EX_TEMPFAIL, which schedulers take as "run me again".
+
 
 class Stopped(KeyboardInterrupt):
     """Training stopped for a signal, after saving. The same call continues it."""
+
+    def __str__(self) -> str:
+        return "Stopped and saved. The same command continues."
 
 
 @contextlib.contextmanager
@@ -30,7 +35,7 @@ def stop_requests() -> Iterator[Callable[[], None]]:
 
     def may_continue() -> None:
         if requested.is_set():
-            raise Stopped("Stopped and saved. The same command continues.")
+            raise Stopped
 
     # Only the main thread may set handlers.
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()

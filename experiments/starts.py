@@ -24,14 +24,18 @@ from esopt.rl.config import EnvConfig
 from esopt.rl.envs import device_protocol, registry
 
 
+def check_small(config: Config) -> None:
+    if config.model.name == SMALL and not registry.is_on_device(config.env):
+        raise UserError(
+            f"{config.env.name} is a text environment, and the small policy reads no text. Set --config.model.name to "
+            "a pretrained model, or start from --config=quickstart. A device environment sets on_device = True."
+        )
+
+
 def find_model(config: Config) -> Pretrained:
     if config.model.name != SMALL:
         return Pretrained.find(config.model)
-    if not registry.is_on_device(config.env):
-        raise UserError(
-            f"{config.env.name} is a text environment, and the small policy reads no text. "
-            "Set --config.model.name to a pretrained model, or start from --config=quickstart."
-        )
+    check_small(config)
     folder = folders.cache() / "starts" / _digest(config)
     if not folder.exists():
         with writing_to(folder):

@@ -11,6 +11,20 @@ import filelock
 from esopt.models.errors import UserError, writing_to
 
 
+def acquire(file: Path) -> filelock.BaseFileLock:
+    """Locks the folder that `file` is in, which is made if need be."""
+    lock = filelock.FileLock(file, timeout=0)
+    with writing_to(file.parent):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise UserError(
+                f"Another process is training in {file.parent}. Wait for it, stop it, or choose another --workdir."
+            ) from error
+    return lock
+
+
 class Workdir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if "://" in os.fspath(path):
@@ -50,15 +64,7 @@ class Workdir:
         """
         created = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         had_lock_file = self._lock.exists()
-        lock = filelock.FileLock(self._lock, timeout=0)
-        with writing_to(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except filelock.Timeout as error:
-                raise UserError(
-                    f"Another process is training in {self.path}. Wait for it, stop it, or choose another --workdir."
-                ) from error
+        lock = acquire(self._lock)
         is_new = False
         try:
             is_new = self._is_new()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import esopt
 from esopt.experiments import folders
-from esopt.experiments.signals import Stopped
+from esopt.experiments.signals import STOPPED_STATUS, Stopped
 from esopt.launch import arguments
 from esopt.launch.commands import COMMANDS
 from esopt.models.errors import UserError, did_you_mean, within_memory, writing_to
@@ -34,7 +34,7 @@ def run(argv: Sequence[str]) -> int:
         return 1
     except Stopped as stopped:
         print(f"esopt: {stopped}", file=sys.stderr)
-        return 75  # EX_TEMPFAIL, which schedulers take as "run me again".
+        return STOPPED_STATUS
     except KeyboardInterrupt:
         print("esopt: Interrupted.", file=sys.stderr)
         return 130

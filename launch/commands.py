@@ -31,6 +31,10 @@ def _evaluate(overrides: dict[str, Any], config: str | None = None, workdir: str
     return json.dumps(esopt.evaluate(resolved, workdir))
 
 
+def _sweep(config: str, workdir: str, overrides: dict[str, Any]) -> str:
+    return json.dumps(esopt.sweep(load_config(config, overrides), workdir))
+
+
 def _configs(argument: str | None = None) -> str:
     if argument is None:
         return "\n".join(f"{name:14} {preset.summary}" for name, preset in PRESETS.items())
@@ -52,6 +56,9 @@ def _bench(argument: str | None = None, **flags: Any) -> str:
 
 COMMANDS = {
     "train": Command(_train, "Train, or resume the run in --workdir. Prints the last metrics.", ("config", "workdir")),
+    "sweep": Command(
+        _sweep, "Compare methods across horizons and seeds. Writes results.csv and report.html.", ("config", "workdir")
+    ),
     "eval": Command(
         _evaluate, "Evaluate a config's model or a run's checkpoint. Prints JSON.", (), ("config", "workdir")
     ),
@@ -75,7 +82,7 @@ COMMANDS = {
     ),
     "report": Command(
         lambda workdir: str(esopt.report(workdir)),
-        "Write a run's report.html again, also while it trains.",
+        "Write the report.html of a run or sweep again, also while it goes on.",
         ("workdir",),
     ),
     "configs": Command(_configs, "List the presets, or one preset's fields with their help.", argument="[PRESET]"),

@@ -36,7 +36,10 @@ class SmallConfig(Options):
         choices=("random", "clean", "flawed"),
     )
     seed: int = option(0, "Fixes the start. Runs of every `seed` share it.", at_least=0, at_most=2**31 - 1)
-    imitation_steps: int = option(1500, "Updates of the warm start.", at_least=1)
+    flawed_steps: int = option(4000, "Updates of the flawed start: enough to learn skill and habit.", at_least=1)
+    clean_steps: int = option(
+        1500, "Updates of the clean start: too few, so that a skill is left to learn.", at_least=1
+    )
     imitation_batch: int = option(32, "Demonstrations in each of them.", at_least=1)
     imitation_horizons: tuple[int, ...] = option((), "Horizons that it sees in turn. Empty: env.horizon.", at_least=0)
 
@@ -44,6 +47,10 @@ class SmallConfig(Options):
         super().__post_init__()
         if self.width % (2 * self.heads):
             raise UserError(f"width must be a multiple of {2 * self.heads}, twice small.heads; not {self.width}.")
+
+    @property
+    def imitation_steps(self) -> int:
+        return {"random": 0, "clean": self.clean_steps, "flawed": self.flawed_steps}[self.start]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

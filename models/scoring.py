@@ -34,6 +34,11 @@ class Scores(NamedTuple):
     entropy: jax.Array  # Without the cuts.
 
 
+def compiler_options() -> dict[str, str]:
+    """For a program that takes gradients. Without them XLA's CPU compiler undoes every rematerialisation."""
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if jax.default_backend() == "cpu" else {}
+
+
 def hidden_states(architecture: Architecture, params: Params, sequences: Sequences, remat: bool) -> jax.Array:
     """[P, B, A, D], from which the targets were predicted. A prefix is computed once for its B rows."""
     weights, (prefixes, rows, tokens, _) = Weights(params), sequences.rest.shape

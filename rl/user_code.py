@@ -21,7 +21,7 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
     place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}{place}"
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 import contextlib
 import os
 
+import huggingface_hub.constants
 import jax
 import pytest
 
@@ -18,6 +19,14 @@ def shared_compilation_cache(tmp_path_factory):
     for name, value in [("jax_compilation_cache_dir", folder), ("jax_persistent_cache_min_compile_time_secs", 0)]:
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_warm_starts(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # By default it would move along.
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -33,6 +33,12 @@ class Constant(Letters):
         return "", 0.1, True, False, {}
 
 
+class OftenTied(Letters):
+    def step(self, reply):
+        observation, reward, *rest = super().step(reply)
+        return observation, reward * (self.seed % 2), *rest
+
+
 class Faulty(Letters):
     """Misbehaves on the tasks whose seed is a multiple of `every`."""
 

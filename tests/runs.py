@@ -12,6 +12,36 @@ from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 ENVS = ROOT / "tests" / "envs.py"
+DEVICE_ENVS = ROOT / "tests" / "device_envs.py"
+
+# A small policy on a device environment, with 128 episodes a step under every algorithm.
+SMALL = {
+    "env.name": f"{DEVICE_ENVS}:Echo",
+    "env.horizon": 3,
+    "tasks_per_step": 8,
+    "eval_tasks": 48,
+    "eval_every": 0,
+    "budget.amount": None,
+    "budget.evaluations": 0,
+    "budget.target_reward": None,
+    "small.clean_steps": 100,
+    "small.flawed_steps": 100,
+    "sweep.candidates": {},
+    "sweep.tuning_seeds": [1000],
+    "es.scale": "relative",
+    "es.population": 16,
+    "es.sigma_start": 0.3,
+    "es.step_size": 0.2,
+    **{
+        f"{group}.{name}": value
+        for group in ("grpo", "ppo")
+        for name, value in [("group_size", 16), ("learning_rate", 0.01)]
+    },
+}
+
+
+def small(**changes):
+    return esopt.load_config("lock", SMALL | {name.replace("__", "."): value for name, value in changes.items()})
 
 
 def settings(model_folder, **changes):
@@ -37,8 +67,12 @@ def config(model_folder, **changes):
 
 
 def flags(model_folder, **changes):
-    spelt = {name: v if isinstance(v, str) else json.dumps(v) for name, v in settings(model_folder, **changes).items()}
-    return ["--config=quickstart", *(f"--config.{name}={value}" for name, value in spelt.items())]
+    return as_flags("quickstart", settings(model_folder, **changes))
+
+
+def as_flags(preset, overrides):
+    spelt = {name: value if isinstance(value, str) else json.dumps(value) for name, value in overrides.items()}
+    return [f"--config={preset}", *(f"--config.{name}={value}" for name, value in spelt.items())]
 
 
 def start(*arguments, **environment):

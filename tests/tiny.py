@@ -93,7 +93,7 @@ def our_logits(architecture, weights, tokens):
     return np.asarray(decoder.logits(architecture, weights, hidden))
 
 
-def slow_logits(arch, params, tokens):
+def slow_logits(arch, params, tokens, tags=()):
     """[T] -> [T, V] in float64, head by head, with no cache, batch or padding."""
     params = {name: np.asarray(tensor, np.float64) for name, tensor in params.items()}
     length, half = len(tokens), arch.head_width // 2
@@ -114,6 +114,8 @@ def slow_logits(arch, params, tokens):
         return np.hstack([turned.real, turned.imag])
 
     x = params["model.embed_tokens.weight"][np.asarray(tokens)]
+    for place, own in enumerate(tags):
+        x[place] += sum(params["model.embed_tags.weight"][:, tag] for tag in own if tag >= 0)
     for layer in (f"model.layers.{index}" for index in range(arch.layers)):
         normed, mixed = norm(x, f"{layer}.input_layernorm"), []
         for index in range(arch.heads):

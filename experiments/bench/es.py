@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import tqdm
 
-from esopt.experiments.bench import memory
+from esopt.experiments import memory
 from esopt.experiments.bench.workload import Workload
 from esopt.models.config import ModelConfig
 from esopt.models.errors import UserError

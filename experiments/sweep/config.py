@@ -14,12 +14,9 @@ class SweepConfig(Options):
     horizons: tuple[int, ...] = option((), "Values of sweep.axis. Empty: only the config's own.", at_least=0)
     axis: str = option("env.horizon", "What the horizons set: env.horizon, or env.args.NAME.")
     seeds: tuple[int, ...] = option((0, 1, 2), "Seeds of the runs that are reported.", at_least=0, at_most=2**31 - 1)
-    unit: str = option("episodes", "What the budgets are matched on.", choices=("episodes", "tokens", "seconds"))
-    budget: float | None = option(None, "Of each run. Unset: the episodes of the first method's `steps`.", above=0)
-    evaluations: int = option(8, "Points on each learning curve after the start.", at_least=1)
     trials: int = option(3, "Candidates tried for each method at each horizon; 0 skips tuning.", at_least=0)
     candidates: dict[str, Any] = option(
-        {}, "For each method, a list of overrides to try. Unset: its step size times 1, 3, 1/3, 9, ..."
+        {}, "For each method, a list of overrides to try. Unset: its step size times 1, 1/3, 3, 1/9, ..."
     )
     tuning_seeds: tuple[int, ...] = option((1000,), "Seeds of each trial.", at_least=0, at_most=2**31 - 1)
     tuning_share: float = option(1.0, "A trial's budget, as a share of a run's.", above=0, at_most=1)

@@ -116,7 +116,7 @@ def running(config: EnvConfig) -> Iterator[None]:
         raise UserError(f"The environment {config.name} could not start: {str(error).rstrip('.')}.") from error
     except Exception as error:
         raise UserError(
-            f"The device environment {config.name} raised {user_code.describe(error).splitlines()[0]}. It needs "
+            f"The device environment {config.name} raised {user_code.describe(error)}. It needs "
             "reset(seed) -> (state, observation) and step(state, action) -> (state, observation, reward, done, "
             "success), as pure JAX functions whose state keeps its shapes and types."
         ) from error

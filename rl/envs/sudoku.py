@@ -68,7 +68,7 @@ class Sudoku:
 
     def __init__(self, split: str = "train", horizon: int | None = None, task_file: str | None = None) -> None:
         del split  # Generated puzzles are held out by their seeds, and files by being two files.
-        self._blanks = sudoku_grids.blank_count(horizon)
+        self._blanks = sudoku_grids.blank_count(horizon, default=5)
         self._puzzles = [] if task_file is None else select_puzzles(task_file, horizon)
         self.num_tasks = len(self._puzzles) or None
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from esopt.models.errors import UserError
 
 MOVES_PER_BLANK = 3
-_DEFAULT_BLANKS = 5
 
 Grid = tuple[int, ...]  # 81 cells, row by row; 0 is blank.
 
@@ -17,10 +16,10 @@ UNITS = {
 }
 
 
-def blank_count(horizon: int | None) -> int:
+def blank_count(horizon: int | None, default: int) -> int:
     if horizon is not None and not 1 <= horizon <= 81:
         raise UserError(f"env.horizon is the number of blanks, 1 to 81; not {horizon}.")
-    return horizon or _DEFAULT_BLANKS
+    return horizon or default
 
 
 def conflict(grid: Sequence[int]) -> str | None:

@@ -41,7 +41,7 @@ def _is_solved(board: jax.Array) -> jax.Array:
 
 
 class SmallSudoku:
-    """`horizon` is the number of blanks. The only reward is 1 for a valid full board, and a wrong digit is final.
+    """`horizon` is the number of blanks, by default 10. The only reward is 1 for a valid full board, and a wrong digit is final.
 
     By default the environment names the blanks in reading order, and a turn is one digit; any other token is a wrong
     digit. With `pick_cell`, a move is three turns (row, column, digit) under the rules of Agentic ESOpt: one that
@@ -56,7 +56,7 @@ class SmallSudoku:
         self, split: str = "train", horizon: int | None = None, task_file: str | None = None, pick_cell: bool = False
     ) -> None:
         del split  # Generated puzzles are held out by their seeds, and files by being two files.
-        self._blanks, self._pick_cell = sudoku_grids.blank_count(horizon), bool(pick_cell)
+        self._blanks, self._pick_cell = sudoku_grids.blank_count(horizon, default=10), bool(pick_cell)
         self._puzzles = None if task_file is None else np.array(select_puzzles(task_file, horizon))
         self.num_tasks = None if self._puzzles is None else len(self._puzzles)
         most_blanks = self._blanks if self._puzzles is None else int((self._puzzles == _BLANK).sum(axis=1).max())

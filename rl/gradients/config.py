@@ -57,5 +57,5 @@ class PPOConfig(PolicyGradientConfig):
     value_clip: float = option(0.5, "How far a value may move in a step before it is clipped; 0 is off.", at_least=0)
     gae_over: str = option("turns", "What one step of GAE is.", choices=("turns", "tokens"))
     gamma: float = option(1.0, "The discount.", at_least=0, at_most=1)
-    gae_lambda: float = option(0.95, "1 is Monte Carlo, and 0 trusts the critic wholly.", at_least=0, at_most=1)
+    gae_lambda: float = option(1.0, "1 is Monte Carlo, and 0 trusts the critic wholly.", at_least=0, at_most=1)
     whiten: bool = option(True, "Give a step's advantages mean 0 and std 1.")

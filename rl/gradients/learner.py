@@ -166,11 +166,11 @@ class Learner:
         elif not config.kl_weight and not config.entropy_weight:
             # A tied group counts in the weights above, but adds nothing to the sum.
             groups = groups[credit.advantages.reshape(-1, packed.group_size * packed.mask.shape[1])[groups].any(axis=1)]
-        totals = None
+        totals, accumulate = None, objective.accumulator()
         for batch in packed.micro_batches(groups):
             terms = Terms(*map(batch.gather, tables))  # type: ignore[arg-type]
             so_far = objective.no_totals(state.parts) if totals is None else totals
-            totals = objective.accumulate(self._objective, so_far, state.parts, self._reference, batch.sequences, terms)
+            totals = accumulate(self._objective, so_far, state.parts, self._reference, batch.sequences, terms)
         return totals
 
     def _apply(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -97,8 +97,7 @@ def _loss(
     return loss, Totals({}, policy_loss, kl, value_loss, *sums, gap.max())  # type: ignore[call-arg]
 
 
-@functools.partial(jax.jit, static_argnames="objective", donate_argnames="totals")
-def accumulate(
+def _accumulate(
     objective: Objective,
     totals: Totals,
     parts: Parts,
@@ -109,3 +108,10 @@ def accumulate(
     gradients, own = jax.grad(_loss, has_aux=True)(parts, objective, reference, sequences, terms)
     summed = jax.tree.map(jnp.add, totals, own._replace(gradients=gradients))
     return summed._replace(largest_gap=jnp.maximum(totals.largest_gap, own.largest_gap))
+
+
+@functools.cache
+def accumulator() -> Any:
+    """The compiled `_accumulate`. Made on first use, since its options depend on the device."""
+    options = scoring.compiler_options()
+    return jax.jit(_accumulate, static_argnames="objective", donate_argnames="totals", compiler_options=options)

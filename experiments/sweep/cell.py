@@ -1,0 +1,162 @@
+"""Runs one cell: the start, the tuning stage, the reported runs and the gradient variance.
+
+As `python -m esopt.experiments.sweep.cell WORKDIR CELL`, it stops when its standard input is closed.
+"""
+
+import functools
+import logging
+import os
+import shutil
+import signal
+import statistics
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from esopt.experiments import budget, inference, jsonl, memory, progress, signals, training
+from esopt.experiments.config import Config
+from esopt.experiments.sweep import store as files
+from esopt.experiments.sweep import variance
+from esopt.experiments.sweep.plan import Cell
+from esopt.experiments.sweep.store import Store
+from esopt.experiments.workdir import Workdir
+from esopt.models.errors import UserError, within_memory
+from esopt.rl import user_code
+from esopt.rl.envs import device_protocol, registry
+
+_UNCUT = {"eval_sampling.top_k": 0, "eval_sampling.top_p": 1.0, "eval_sampling.min_p": 0.0}
+
+
+def is_done(store: Store, cell: Cell) -> bool:
+    has_runs = all(store.result(store.run(cell, seed)).exists() for seed in cell.seeds)
+    return has_runs and _variance_batches(store, cell) >= cell.variance_batches
+
+
+def _variance_batches(store: Store, cell: Cell) -> int:
+    return (files.read(store.note(cell, "variance")) or {}).get("batches", 0)
+
+
+def record_failure(store: Store, cell: Cell, what: str, cause: str) -> None:
+    path = store.note(cell, "failures")
+    files.write(path, (files.read(path) or {}) | {what: cause})
+    progress.say(f"{cell.name}, {what}, failed: {cause}")
+
+
+def run(store: Store, cell: Cell) -> None:
+    """Does what is not done yet. A failure is recorded, and what does not depend on it goes on."""
+
+    def attempt(what: str, path: Path, work: Callable[[], dict[str, Any]]) -> Any:
+        try:
+            return _once(path, work)
+        except Exception as error:
+            record_failure(store, cell, what, _cause(error))
+            return None
+
+    if not attempt("the start", store.note(cell, "start"), functools.partial(_describe_start, cell)):
+        return
+    tuning = attempt("tuning", store.note(cell, "tuning"), functools.partial(_tune, store, cell))
+    for seed in cell.seeds if tuning else ():
+        folder, config = store.run(cell, seed), cell.config(tuning["chosen"] | {"seed": seed})
+        attempt(f"seed {seed}", store.result(folder), functools.partial(_train, config, folder))
+    if _variance_batches(store, cell) < cell.variance_batches:
+        store.note(cell, "variance").unlink(missing_ok=True)
+        # Untuned, so that only the horizon differs from cell to cell.
+        work = functools.partial(variance.measure, cell.config({}), cell.variance_batches)
+        attempt("the gradient variance", store.note(cell, "variance"), work)
+
+
+def _once(path: Path, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    if not path.exists():
+        with within_memory():
+            files.write(path, work())
+    return files.read(path)
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, UserError) else user_code.describe(error)
+
+
+def _describe_start(cell: Cell) -> dict[str, Any]:
+    """Both greedy and sampled, so that a gain from mere sharpening shows."""
+    config = cell.config({})
+    on_device = registry.is_on_device(config.env)
+    variant = getattr(device_protocol.load(config.env, "eval").env, "variant", None) if on_device else None
+    return {
+        "variant": variant and str(variant),
+        "greedy": inference.evaluate(cell.config({"eval_sampling.temperature": 0.0})),
+        "sampled": inference.evaluate(cell.config({"eval_sampling.temperature": 1.0, **_UNCUT})),
+    }
+
+
+def _train(config: Config, folder: Path) -> dict[str, Any]:
+    memory.reset_host_peak()
+    workdir = Workdir(folder)
+    last = training.run_to_end(config, workdir, quiet=True)
+    curve = [
+        {unit: row.get(total, 0) for unit, (_, total) in budget.COSTS.items()}
+        | {"success": row["eval/success"], "reward": row["eval/reward"]}
+        for row in jsonl.read(workdir.metrics)
+        if "eval/success" in row
+    ]
+    progress.say(
+        f"{folder.parent.name}, {folder.name}: success {curve[0]['success']:.1%} to {last['eval/success']:.1%}"
+    )
+    return {"peak_memory_mb": round(memory.peak_bytes() / 1e6), "curve": curve}
+
+
+def _tune(store: Store, cell: Cell) -> dict[str, Any]:
+    """On other seeds and other tasks than those that are reported. A trial that fails, as by diverging, loses."""
+    budgeted = cell.config({}).budget
+    assert budgeted.amount is not None
+    shared = {"eval_split": "validation", "budget.amount": budgeted.amount * cell.tuning_share}
+    if budgeted.target_reward is None:
+        shared |= {"budget.evaluations": 0, "eval_every": 0}
+    trials: list[dict[str, Any]] = []
+    for number, candidate in enumerate(cell.candidates):
+        trials.append({"overrides": candidate})
+        try:
+            ends = []
+            for seed in cell.tuning_seeds:
+                folder, config = store.trial(cell, number, seed), cell.config(candidate | shared | {"seed": seed})
+                ends.append(_once(store.result(folder), functools.partial(_train, config, folder))["curve"][-1])
+                shutil.rmtree(Workdir(folder).checkpoints, ignore_errors=True)
+            trials[-1] |= {key: statistics.fmean(end[key] for end in ends) for key in ends[0]}
+        except Exception as error:
+            trials[-1]["failure"] = _cause(error)
+    finished = [trial for trial in trials if "failure" not in trial]
+    if trials and not finished:
+        raise UserError(trials[0]["failure"])
+
+    def merit(trial: dict[str, Any]) -> tuple[float, float]:
+        if budgeted.target_reward is None:
+            return trial["success"], trial["reward"]
+        # A run that misses the target has spent all it had.
+        return -trial[budgeted.unit], trial["reward"]
+
+    return {"chosen": max(finished, key=merit)["overrides"] if finished else {}, "trials": trials}
+
+
+def _stop_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main(workdir: str, name: str) -> int:
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    try:
+        store = Store(workdir)
+        run(store, store.cell(name))
+    except KeyboardInterrupt:
+        return signals.STOPPED_STATUS
+    except UserError as error:  # Not even the failure could be written.
+        progress.say(str(error))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,91 @@
+"""The figures of a sweep's report, each as a data URL."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from esopt.experiments import pages
+from esopt.experiments.sweep.results import Results
+
+_MOST_COLUMNS = 3
+
+
+def _style(results: Results, method: str) -> dict[str, str]:
+    return {"color": f"C{results.methods.index(method) % 10}", "label": method}
+
+
+def _by_horizon(results: Results, titles: Sequence[str]) -> tuple[Figure, list[Axes]]:
+    """Horizons are evenly spaced, since they may start at 0 and then double."""
+    figure, grid = pages.panels(titles, results.axis, 3.4, len(titles))
+    for axes in grid:
+        axes.set_xticks(range(len(results.horizons)), ["default" if h is None else str(h) for h in results.horizons])
+    return figure, grid
+
+
+def _finish(figure: Figure, grid: Sequence[Axes]) -> str:
+    lines = {label: line for axes in grid for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    if lines:
+        figure.legend(lines.values(), lines.keys(), loc="outside right upper", frameon=False)
+    return pages.image(figure)
+
+
+def regime(results: Results) -> str:
+    title = "Held-out success" if results.target is None else f"{results.unit.capitalize()} to reach the target"
+    figure, (axes,) = _by_horizon(results, [title])
+    estimates = [results.estimates(horizon) for horizon in results.horizons]
+    for number, method in enumerate(results.methods):
+        shift = 0.03 * (number - (len(results.methods) - 1) / 2)  # Keeps the intervals apart.
+        if points := [(place + shift, *own[method][:3]) for place, own in enumerate(estimates) if method in own]:
+            places, means, lows, highs = np.array(points).T
+            axes.plot(places, means, "o-", markersize=4, **_style(results, method))
+            axes.vlines(places, lows, highs, color=_style(results, method)["color"])
+    if results.target is None:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    elif any(own.mean > 0 for cell in estimates for own in cell.values()):
+        axes.set_yscale("log")
+    return _finish(figure, [axes])
+
+
+def learning_curves(results: Results) -> str:
+    """One line for each seed."""
+    titles = ["" if horizon is None else f"{results.axis} = {horizon}" for horizon in results.horizons]
+    columns, measure = min(len(titles), _MOST_COLUMNS), "success" if results.target is None else "reward"
+    figure, grid = pages.panels(titles, results.unit, 3.2 * -(-len(titles) // columns), columns)
+    for axes, horizon in zip(grid, results.horizons, strict=True):
+        for found in results.at(horizon):
+            for run in found.runs.values():
+                points = np.array([(point[results.unit], point[measure]) for point in run["curve"]])
+                axes.plot(*points.T, linewidth=1, alpha=0.8, **_style(results, found.cell.method))
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_formatter(EngFormatter(sep="") if results.unit != "seconds" else "{x:g}")
+    for axes in grid[::columns]:
+        axes.set_ylabel(f"held-out {measure}")
+    return _finish(figure, grid)
+
+
+def gradient_variance(results: Results) -> str | None:
+    """Relative to each method's own at the first horizon where it has any, since ES's has other units."""
+    figure, (axes,) = _by_horizon(results, ["Gradient variance, against the shortest horizon"])
+    for method in results.methods:
+        measured = [
+            (place, found.variance["variance"], found.variance["variance_error"])
+            for place, found in enumerate(results.of(method))
+            if found.variance and found.variance["variance"] > 0
+        ]
+        if measured:
+            places, variances, errors = np.array(measured).T
+            axes.errorbar(
+                places,
+                variances / variances[0],
+                errors / variances[0],
+                fmt="o-",
+                markersize=4,
+                **_style(results, method),
+            )
+    if not axes.containers:
+        return None
+    axes.set_yscale("log")
+    return _finish(figure, [axes])

@@ -1,0 +1,157 @@
+"""From a config to the cells of its sweep. Whatever can be refused is refused here, before anything runs."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from absl import logging
+
+from esopt.experiments import loading, manifest, starts, startup
+from esopt.experiments.config import GROUP_OF, Config, run_settings
+from esopt.experiments.loading import load_config
+from esopt.models.errors import UserError, did_you_mean
+from esopt.rl import user_code
+from esopt.rl.envs import registry
+
+_METHODS: dict[str, dict[str, Any]] = {
+    **{algorithm: {"algorithm": algorithm} for algorithm in GROUP_OF},
+    "es_constant": {"algorithm": "es", "es.schedule": "constant"},
+}
+_SHARED = ("budget.", "eval_", "seed", "steps", "sweep.")  # What no method may have its own of.
+_CURVE_POINTS = 8
+_NO_STEP_LIMIT = 10**9
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """One method at one horizon. All is plain JSON, so that another process can run it without the presets."""
+
+    method: str
+    horizon: int | None
+    settings: dict[str, Any]  # Of its runs, but for the seed and the tuning.
+    candidates: list[dict[str, Any]]
+    tuning_seeds: list[int]
+    tuning_share: float
+    task_digests: dict[str, str | None]
+    seeds: list[int]
+    variance_batches: int
+
+    @property
+    def name(self) -> str:
+        return self.method if self.horizon is None else f"{self.method}-{self.horizon}"
+
+    def config(self, changes: Mapping[str, Any]) -> Config:
+        return load_config(Config(), self.settings | dict(changes))
+
+
+def cells(config: Config) -> list[Cell]:
+    sweep = config.sweep
+    if sweep.trials and (shared := set(sweep.seeds) & set(sweep.tuning_seeds)):
+        raise UserError(f"Seed {min(shared)} is in both sweep.seeds and sweep.tuning_seeds. Tune on other seeds.")
+    chosen = loading.choices(config)
+    for name in ("algorithm", "seed"):
+        if name in chosen:
+            logging.warning("%s is ignored in a sweep; see sweep.methods and sweep.seeds.", name)
+    if stray := chosen.get("sweep.candidates", {}).keys() - set(sweep.methods):
+        logging.warning("sweep.candidates of %s are ignored, since sweep.methods does not list it.", min(stray))
+    methods = {method: _changed(config, _overrides(config, method), f"the method {method}") for method in sweep.methods}
+    shared_settings = {
+        "steps": _NO_STEP_LIMIT,
+        "budget.amount": _budget(next(iter(methods.values()))),
+        "budget.evaluations": config.budget.evaluations or _CURVE_POINTS,
+        "eval_every": chosen.get("eval_every", 0),
+        "keep_checkpoints": chosen.get("keep_checkpoints", 1),
+    }
+    horizons = sweep.horizons
+    if sweep.axis in chosen and "sweep.horizons" not in chosen:
+        horizons = ()  # The user's one horizon, and not the preset's list.
+    return [
+        _cell(method, horizon, load_config(base, shared_settings | _at_horizon(base, horizon)))
+        for horizon in sorted(horizons) or [_own_horizon(config)]
+        for method, base in methods.items()
+    ]
+
+
+def _overrides(config: Config, method: str) -> Any:
+    known = _METHODS | config.sweep.variants
+    found = known.get(method, _METHODS.get(method.lower()))
+    if found is None:
+        raise UserError(
+            f"sweep.methods names {method!r}.{did_you_mean(method, known)} Use {', '.join(known)}, or define it in "
+            "sweep.variants."
+        )
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_.+-]{0,39}", method):  # It names a folder, and a spreadsheet's cell.
+        raise UserError(f"Name the method {method!r} with a letter and up to 39 more letters, digits or _ . + -")
+    return {"algorithm": "es"} | found if isinstance(found, dict) else found
+
+
+def _changed(config: Config, changes: Any, source: str) -> Config:
+    if not isinstance(changes, dict):
+        raise UserError(f'In {source}: give overrides such as {{"es.step_size": 0.1}}, not {changes!r}.')
+    if unfair := [name for name in changes if name.startswith(_SHARED)]:
+        raise UserError(f"In {source}: all methods must share {unfair[0]}. Set it on the config itself.")
+    try:
+        changed = load_config(config, changes)
+        startup.check_algorithm(changed)
+    except UserError as error:
+        raise UserError(f"In {source}: {error}") from error
+    return changed
+
+
+def _budget(first: Config) -> float:
+    if first.budget.amount is not None:
+        return first.budget.amount
+    if first.budget.unit != "episodes" or not first.steps:
+        raise UserError(f"A sweep needs a budget of {first.budget.unit} for each run. Set --config.budget.amount.")
+    group = GROUP_OF[first.algorithm]
+    return (
+        first.steps
+        * first.tasks_per_step
+        * (first.es.population if group == "es" else getattr(first, group).group_size)
+    )
+
+
+def _own_horizon(config: Config) -> int | None:
+    axis = config.sweep.axis
+    return config.env.horizon if axis == "env.horizon" else config.env.args.get(axis.removeprefix("env.args."))
+
+
+def _at_horizon(config: Config, horizon: int | None) -> dict[str, Any]:
+    axis = config.sweep.axis
+    if axis == "env.horizon" or horizon is None:
+        return {} if horizon is None else {axis: horizon}
+    return {"env.args": config.env.args | {axis.removeprefix("env.args."): horizon}}
+
+
+def _candidates(method: str, config: Config) -> list[dict[str, Any]]:
+    trials, given = config.sweep.trials, config.sweep.candidates.get(method)
+    if given is None:
+        field = "es.step_size" if config.algorithm == "es" else f"{GROUP_OF[config.algorithm]}.learning_rate"
+        powers = ((trial + 1) // 2 * (-1) ** trial for trial in range(trials))
+        return [{field: float(f"{run_settings(config)[field] * 3.0**power:.3g}")} for power in powers]
+    if not isinstance(given, list) or len(given) < trials:
+        raise UserError(
+            f"sweep.candidates of {method} must list {trials} sets of overrides, since every method gets sweep.trials "
+            "trials. Add some, or lower sweep.trials."
+        )
+    for candidate in given[:trials]:
+        _changed(config, candidate, f"sweep.candidates of {method}")
+    return given[:trials]
+
+
+def _cell(method: str, horizon: int | None, config: Config) -> Cell:
+    registry.factory(config.env, "eval")
+    starts.check_small(config)
+    sweep, files = config.sweep, {"env.train_file": config.env.train_file, "env.eval_file": config.env.eval_file}
+    return Cell(
+        method=method,
+        horizon=horizon,
+        settings=manifest.as_json(run_settings(config) | {"seed": 0}),
+        candidates=_candidates(method, config),
+        tuning_seeds=list(sweep.tuning_seeds),
+        tuning_share=sweep.tuning_share,
+        task_digests={name: user_code.file_digest(file) for name, file in files.items()},
+        seeds=list(sweep.seeds),
+        variance_batches=sweep.variance_batches,
+    )

@@ -1,0 +1,55 @@
+"""Writes a sweep's `results.csv` and `report.html`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from esopt.experiments import jsonl, pages
+from esopt.experiments.sweep import figures, statistics
+from esopt.experiments.sweep.results import Results
+from esopt.experiments.sweep.store import Store
+
+_STARTS = {
+    "random": "from random weights",
+    "clean": "from the clean start (learning a new skill)",
+    "flawed": "from the flawed start (dropping a habit)",
+}
+
+
+def _setting(results: Results) -> str:
+    """What every table and figure was measured on."""
+    settings = results.settings
+    variant = next((found.start["variant"] for found in results.found if found.start), None)
+    task = f"{settings['env.name']} ({variant})" if variant else settings["env.name"]
+    if "small.start" in settings:
+        return f"A small policy {_STARTS[settings['small.start']]}, on {task}."
+    return f"{settings['model.name']} on {task}."
+
+
+def _settings_table(results: Results) -> dict[str, list[str]]:
+    """Each field's value for each method, before tuning."""
+    firsts: list[dict[str, Any]] = [results.of(method)[0].cell.settings for method in results.methods]
+    names = dict.fromkeys(
+        name for settings in firsts for name in settings if name not in ("seed", "steps", results.axis)
+    )
+    return {name: [json.dumps(own[name]) if name in own else "" for own in firsts] for name in names}
+
+
+def write(store: Store) -> Path:
+    results = Results(store)
+    jsonl.replace_file(store.results, results.as_csv())
+    complete = {horizon: results.estimates(horizon) for horizon in results.horizons if results.is_complete(horizon)}
+    page = pages.render(
+        "sweep.html.jinja",
+        name=store.path.name,
+        results=results,
+        setting=_setting(results),
+        settings=_settings_table(results),
+        fewest_seeds=statistics.FEWEST_SEEDS,
+        crossings=list(statistics.crossings(complete, results.target is not None)),
+        regime=figures.regime(results),
+        curves=figures.learning_curves(results),
+        variance=figures.gradient_variance(results),
+    )
+    jsonl.replace_file(store.report, page)
+    return store.report

@@ -1,0 +1,71 @@
+"""`esopt sweep`: runs the cells one after another, and keeps the results up to date."""
+
+import os
+import signal
+import subprocess
+import sys
+from typing import Any
+
+from esopt.experiments import progress, signals
+from esopt.experiments.config import Config
+from esopt.experiments.loading import load_config
+from esopt.experiments.sweep import cell as cells
+from esopt.experiments.sweep import plan, report
+from esopt.experiments.sweep.plan import Cell
+from esopt.experiments.sweep.results import Results
+from esopt.experiments.sweep.store import Store
+from esopt.models.errors import UserError
+
+_POLL_SECONDS = 0.2
+
+
+def sweep(config: Config | str, workdir: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """Runs or resumes the sweep, writes `results.csv` and `report.html`, and returns the rows of the former.
+
+    If runs fail, the others go on, and a UserError at the end names them. The same call tries them again.
+    """
+    config, store = load_config(config), Store(workdir)
+    planned = plan.cells(config)
+    # Another process could not import what a notebook or a script has defined.
+    isolate = config.sweep.isolate and not config.env.name.startswith("__main__:")
+    with store.claim(planned, config.sweep.axis):
+        for number, cell in enumerate(planned, 1):
+            store.note(cell, "failures").unlink(missing_ok=True)
+            if not cells.is_done(store, cell):
+                progress.say(f"Cell {number} of {len(planned)}: {cell.name}")
+                (_run_apart if isolate else cells.run)(store, cell)
+                if number < len(planned):
+                    report.write(store)
+        report.write(store)
+        results = Results(store)
+    if results.failures:
+        (name, what, cause), *others = results.failures
+        raise UserError(
+            f"{name}, {what}, failed{f', as did {len(others)} more' if others else ''}: {cause} The rest is in "
+            f"{store.results}, and {store.report} lists all failures. The same command tries them again."
+        )
+    progress.say(f"Wrote {store.results} and {store.report}")
+    return results.rows()
+
+
+def _run_apart(store: Store, cell: Cell) -> None:
+    """In a process of its own, so that its memory is its own and a crash costs only this cell."""
+    command = [sys.executable, "-m", cells.__name__, str(store.path), cell.name]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with (
+        signals.stop_requests() as may_continue,
+        # Leaving this block closes the child's input, which asks it to stop, and waits until it has saved.
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, env=environment) as child,
+    ):
+        while child.poll() is None:
+            may_continue()
+            try:
+                child.wait(_POLL_SECONDS)
+            except subprocess.TimeoutExpired:
+                continue
+        may_continue()
+    if child.returncode in (signals.STOPPED_STATUS, -signal.SIGTERM):
+        raise signals.Stopped
+    if child.returncode or not (cells.is_done(store, cell) or store.note(cell, "failures").exists()):
+        hint = " The system may have run out of memory." if child.returncode == -signal.SIGKILL else ""
+        cells.record_failure(store, cell, "its process", f"It ended early, with status {child.returncode}.{hint}")

@@ -1,0 +1,133 @@
+"""A sweep's folder. Each finished piece of work is one small JSON file, so a resume does only what lacks one."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from esopt.experiments import jsonl, workdir
+from esopt.experiments.config import Config, fields
+from esopt.experiments.sweep.plan import Cell
+from esopt.models.errors import UserError, writing_to
+from esopt.rl.text_files import read_text
+
+FORMAT, VERSION = "esopt-sweep", 1
+
+
+def read(path: Path) -> Any:
+    """None if the file is absent."""
+    if not path.exists():
+        return None
+    try:
+        content = json.loads(read_text(path))
+    except ValueError:
+        content = None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object. Restore it from a copy, or delete it to make it again.")
+    return content
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
+    with writing_to(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    jsonl.replace_file(path, json.dumps(content, indent=2) + "\n")
+
+
+class Store:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = workdir.Workdir(path).path
+        self.manifest = self.path / "sweep.json"
+        self.results = self.path / "results.csv"
+        self.report = self.path / "report.html"
+
+    def folder(self, cell: Cell) -> Path:
+        return self.path / "cells" / cell.name
+
+    def run(self, cell: Cell, seed: int) -> Path:
+        return self.folder(cell) / f"seed-{seed}"
+
+    def trial(self, cell: Cell, trial: int, seed: int) -> Path:
+        return self.folder(cell) / f"trial-{trial}-seed-{seed}"
+
+    def note(self, cell: Cell, topic: str) -> Path:
+        """Topics: plan, start, tuning, variance and failures."""
+        return self.folder(cell) / f"{topic}.json"
+
+    @staticmethod
+    def result(run: Path) -> Path:
+        return run / "result.json"
+
+    @contextlib.contextmanager
+    def claim(self, cells: Sequence[Cell], axis: str) -> Iterator[None]:
+        """Sole use of the folder for these `cells`, which may add methods, horizons and seeds to earlier ones."""
+        if not self.manifest.exists():
+            for path in (self.results, self.report, self.path / "config.json", self.path / "cells"):
+                if path.exists():
+                    raise UserError(f"{self.path} is not a sweep, yet it holds {path.name}. Choose another --workdir.")
+        lock = workdir.acquire(self.path / ".lock")
+        try:
+            if self.manifest.exists():
+                self.read_manifest()
+            for cell in cells:
+                self._check_unchanged(cell)
+            write(
+                self.manifest,
+                {"format": FORMAT, "version": VERSION, "axis": axis, "cells": [cell.name for cell in cells]},
+            )
+            for cell in cells:
+                if not self._has_runs(cell):
+                    for stale in self.folder(cell).glob("*.json"):
+                        stale.unlink()
+                write(self.note(cell, "plan"), dataclasses.asdict(cell))
+            yield
+        finally:
+            lock.release()
+
+    def read_manifest(self) -> dict[str, Any]:
+        manifest = read(self.manifest)
+        if (manifest.get("format"), manifest.get("version")) != (FORMAT, VERSION):
+            raise UserError(
+                f"{self.manifest} has format {manifest.get('format')!r}, version {manifest.get('version')}; this "
+                f"release reads {FORMAT!r}, version {VERSION}. Upgrade esopt-jax, or choose another --workdir."
+            )
+        return manifest
+
+    def cell(self, name: str) -> Cell:
+        path = self.path / "cells" / name / "plan.json"
+        try:
+            return Cell(**read(path))
+        except TypeError as error:
+            raise UserError(
+                f"{path} is missing or damaged. Delete it, and run the same `esopt sweep` again."
+            ) from error
+
+    def _has_runs(self, cell: Cell) -> bool:
+        return any(self.folder(cell).glob("*/config.json"))
+
+    def _check_unchanged(self, cell: Cell) -> None:
+        if not (self._has_runs(cell) and self.note(cell, "plan").exists()):
+            return
+        before, now = (_fixed_part(plan) for plan in (self.cell(cell.name), cell))
+        if changed := [name for name in now if before.get(name, now[name]) != now[name]]:
+            name = changed[0]
+            raise UserError(
+                f"Cannot resume the sweep in {self.path}: {name} was {json.dumps(before[name])} and is now "
+                f"{json.dumps(now[name])}. Use the original settings or a new --workdir, or delete "
+                f"{self.folder(cell)} to run that cell again."
+            )
+
+
+def _fixed_part(cell: Cell) -> dict[str, Any]:
+    resumable = {name for name, field, _ in fields(Config()) if field.metadata["resumable"]}
+    # Finished runs are not opened again, so nothing would notice another model; and curves must share their points.
+    free = resumable - {"model.name", "model.revision", "eval_every"}
+    return {
+        **{name: value for name, value in cell.settings.items() if name not in free},
+        **{f"the digest of {name}": digest for name, digest in cell.task_digests.items()},
+        "the list of tuning candidates": cell.candidates,
+        "sweep.tuning_seeds": cell.tuning_seeds,
+        "sweep.tuning_share": cell.tuning_share,
+    }

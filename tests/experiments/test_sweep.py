@@ -1,0 +1,208 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import esopt
+from esopt.experiments import training
+from esopt.experiments.sweep import plan, statistics, variance
+from esopt.experiments.sweep.statistics import Estimate
+from esopt.rl import seeds
+from tests import runs
+from tests.runs import DEVICE_ENVS
+
+SWEEP = {
+    "env.name": f"{DEVICE_ENVS}:Fragile",
+    "steps": 3,
+    "budget.evaluations": 2,
+    "sweep.methods": ["es", "grpo"],
+    "sweep.horizons": [1, 2],
+    "sweep.seeds": [0, 1],
+    "sweep.trials": 2,
+    "sweep.variance_batches": 4,
+    "sweep.isolate": False,
+}
+ALONE = SWEEP | {"sweep.methods": ["es"], "sweep.seeds": [0], "sweep.trials": 0, "sweep.variance_batches": 0}
+
+
+def table(workdir):
+    with (workdir / "results.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def untimed(rows):
+    return [{name: value for name, value in row.items() if name not in ("seconds", "peak_memory_mb")} for row in rows]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("sweep")
+    esopt.sweep(runs.small(**SWEEP), workdir)
+    return workdir
+
+
+def test_every_run_has_a_row_with_the_same_budget_and_start(finished):
+    header = "method,horizon,seed,start_success,success,episodes,tokens,seconds,peak_memory_mb\n"
+    assert (finished / "results.csv").read_text().startswith(header)
+    rows = table(finished)
+    assert [(row["horizon"], row["method"], row["seed"]) for row in rows] == [
+        (horizon, method, seed) for horizon in "12" for method in ("es", "grpo") for seed in "01"
+    ]
+    assert {row["episodes"] for row in rows} == {"384"}
+    assert len({(row["horizon"], row["start_success"]) for row in rows}) == 2
+    assert all(float(row["seconds"]) > 0 and float(row["peak_memory_mb"]) > 50 for row in rows)
+    last = runs.metrics(finished / "cells" / "grpo-2" / "seed-1")[-1]
+    assert (float(rows[-1]["success"]), int(rows[-1]["tokens"])) == (
+        last["eval/success"],
+        last["total/generated_tokens"],
+    )
+
+
+def test_tuning_sees_neither_the_reported_seeds_nor_their_tasks(finished):
+    for cell in (finished / "cells").iterdir():
+        tuning = json.loads((cell / "tuning.json").read_text())
+        best = max(tuning["trials"], key=lambda trial: (trial["success"], trial["reward"]))
+        assert len(tuning["trials"]) == 2 and tuning["chosen"] == best["overrides"]
+        assert tuning["chosen"].items() <= json.loads((cell / "seed-0" / "config.json").read_text())["config"].items()
+        for trial in (cell / "trial-0-seed-1000", cell / "trial-1-seed-1000"):
+            tasks = [json.loads(line)["task_seed"] for line in (trial / "episodes.jsonl").read_text().splitlines()]
+            assert min(tasks) >= seeds.FIRST_VALIDATION_SEED
+
+
+def test_the_report_stands_alone_and_keeps_text_as_text(finished):
+    page = esopt.report(finished).read_text()
+    assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "://" not in page
+    assert page.count("<img") == page.count('<img src="data:') == 3
+    assert page.count("no clear winner") == 4 and "from random weights" in page
+
+
+def test_a_resume_does_only_what_is_missing(finished, tmp_path, monkeypatch):
+    workdir, done, run_to_end = shutil.copytree(finished, tmp_path / "copy"), [], training.run_to_end
+    monkeypatch.setattr(
+        training, "run_to_end", lambda config, run, quiet: done.append(run.path) or run_to_end(config, run, quiet)
+    )
+    shutil.rmtree(workdir / "cells" / "es-2" / "seed-1")
+    esopt.sweep(runs.small(**SWEEP), workdir)
+    assert done == [workdir / "cells" / "es-2" / "seed-1"] and untimed(table(workdir)) == untimed(table(finished))
+    assert len(esopt.sweep(runs.small(**SWEEP | {"sweep.seeds": [0, 1, 2]}), workdir)) == 12 and len(done) == 5
+
+    before = runs.snapshot(workdir)
+    with pytest.raises(esopt.UserError, match=r"grpo\.clip_low was 0\.2 and is now 0\.3"):
+        esopt.sweep(runs.small(**SWEEP, grpo__clip_low=0.3), workdir)
+    assert runs.snapshot(workdir) == before
+
+
+def test_a_failed_cell_is_reported_and_the_rest_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("FRAGILE", "raise")
+    config = runs.small(**ALONE | {"sweep.horizons": [1, 2, 3], "env.max_turns": 3})
+    with pytest.raises(esopt.UserError, match=r"es-2.*too long"):
+        esopt.sweep(config, tmp_path)
+    assert [row["horizon"] for row in table(tmp_path)] == ["1", "3"]
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;b&gt;too long" in page and "incomplete" in page
+    monkeypatch.delenv("FRAGILE")
+    assert len(esopt.sweep(config, tmp_path)) == 3 and "too long" not in (tmp_path / "report.html").read_text()
+
+
+def test_the_command_outlives_a_crash_and_stops_for_a_signal(tmp_path):
+    arguments = ["sweep", f"--workdir={tmp_path}", *runs.as_flags("lock", runs.SMALL | ALONE | {"sweep.isolate": True})]
+    crashed = runs.command(*arguments, FRAGILE="crash")
+    assert crashed.returncode == 1 and "status -9" in crashed.stderr and "Traceback" not in crashed.stderr
+    assert len(table(tmp_path)) == 1
+    assert runs.command(*arguments, FRAGILE="stop").returncode == 75
+    resumed = runs.command(*arguments)
+    assert resumed.returncode == 0, resumed.stderr
+    assert [row["horizon"] for row in json.loads(resumed.stdout)] == [1, 2]
+
+
+def test_a_text_environment_with_a_target_and_a_method_of_ones_own(model_folder, tmp_path):
+    changes = {"sweep.methods": "es,still", "sweep.variants": {"still": {"es.step_size": 0}}, "sweep.seeds": "4"}
+    changes |= {"sweep.trials": 0, "sweep.isolate": False, "budget.target_reward": 99, "budget.evaluations": 1}
+    rows = esopt.sweep(runs.config(model_folder, **changes), tmp_path)
+    assert [(row["method"], row["horizon"], row["episodes"]) for row in rows] == [("es", None, 32), ("still", None, 32)]
+    assert (tmp_path / "report.html").read_text().count("1 of 1 missed it") == 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sweep.methods": "es,grp"}, "Did you mean grpo"),
+        ({"sweep.seeds": "0,1000"}, "Seed 1000 is in both"),
+        ({"sweep.seeds": "0,0"}, "none twice"),
+        ({"sweep.seeds": "0,x"}, "list of whole numbers"),
+        ({"sweep.candidates": {"es": [{}]}}, "must list 2"),
+        ({"sweep.candidates": {"es": [{}, {"eval_tasks": 3}]}}, "must share eval_tasks"),
+        ({"sweep.methods": "=1+1", "sweep.variants": {"=1+1": {}}}, "Name the method"),
+        ({"sampling.temperature": 0}, "method grpo.*greedy"),
+        ({"budget.unit": "tokens"}, r"budget\.amount"),
+        ({"env.name": "lokc"}, "Did you mean lock"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_anything_is_written(tmp_path, changes, message):
+    with pytest.raises(esopt.UserError, match=message):
+        esopt.sweep(runs.small(**SWEEP | changes), tmp_path / "sweep")
+    assert not (tmp_path / "sweep").exists()
+
+
+@pytest.mark.parametrize("preset", ["horizon", "horizon_smoke", "lock", "quickstart"])
+def test_the_presets_give_every_method_the_same_terms(preset):
+    cells = plan.cells(esopt.load_config(preset))
+    shared = ("budget.amount", "eval_tasks", "eval_sampling.temperature", "small.start")
+    assert len({(len(cell.candidates), *map(cell.settings.get, shared)) for cell in cells}) == 1
+    assert {"es", "grpo", "ppo"} <= {cell.method for cell in cells}
+
+
+def test_another_axis():
+    cells = plan.cells(
+        esopt.load_config("lock", {"sweep.axis": "env.args.skills", "sweep.horizons": "8,2", "env.args": {"keys": 3}})
+    )
+    assert [cells[0].settings["env.args"], cells[-1].settings["env.args"]] == [
+        {"keys": 3, "skills": 2},
+        {"keys": 3, "skills": 8},
+    ]
+
+
+def test_intervals_cover_the_true_mean():
+    samples = np.random.default_rng(0).normal(size=(300, 8))
+    assert 0.91 < np.mean([low < 0 < high for _, low, high, *_ in map(statistics.bootstrap, samples)]) < 0.99
+    assert statistics.bootstrap([1, 2, 6])[:3] == (3, 1, 6)
+
+
+def test_a_winner_must_be_clear_of_every_rival():
+    low, middle, high = Estimate(2, 1, 3, 5), Estimate(4, 3.5, 5.5, 5), Estimate(6, 5, 7, 5)
+    assert statistics.winner({"a": low, "c": high}, lower_is_better=False) == "c"
+    assert statistics.winner({"a": low, "b": middle, "c": high}, lower_is_better=False) is None
+    assert statistics.winner({"a": low, "b": middle, "c": high}, lower_is_better=True) == "a"
+    assert statistics.winner({"a": low._replace(censored=1), "c": high}, lower_is_better=True) is None
+    assert statistics.winner({"a": low, "c": high._replace(seeds=2)}, lower_is_better=False) is None
+    assert statistics.winner({"c": high}, lower_is_better=False) is None
+    by_horizon = {5: {"a": low, "b": high}, 10: {"a": middle, "b": high}, 15: {"a": high, "b": low}}
+    assert list(statistics.crossings(by_horizon, lower_is_better=False)) == [("a", "b", 5, 15)]
+
+
+def test_variance_and_signal_of_known_noise():
+    rng, mean = np.random.default_rng(0), np.full(50, 0.2)
+    found = [variance.statistics((mean + rng.normal(size=50), 4) for _ in range(40)) for _ in range(200)]
+    for name, truth in [("variance", 4 * 50), ("signal", 2)]:
+        values, errors = ([own[key] for own in found] for key in (name, f"{name}_error"))
+        assert np.mean(values) == pytest.approx(truth, rel=0.05) and np.mean(errors) == pytest.approx(
+            np.std(values), rel=0.3
+        )
+
+
+def test_the_estimators_agree_on_the_gradient():
+    """GRPO's baseline includes the rollout itself, which shrinks its estimate by 1/G."""
+    means = {}
+    for algorithm, changes in [
+        ("grpo", {}),
+        ("ppo", {"ppo.gae_lambda": 1}),
+        ("es", {"es.scale": "absolute", "es.sigma_start": 0.03}),
+    ]:
+        config = runs.small(algorithm=algorithm, sampling__temperature=1, env__horizon=1, tasks_per_step=64, **changes)
+        means[algorithm] = np.mean(
+            [estimate for estimate, _ in variance.estimates(config, 150 if algorithm == "es" else 10)], axis=0
+        )
+    along = {name: mean @ means["ppo"] / (means["ppo"] @ means["ppo"]) for name, mean in means.items()}
+    assert along["grpo"] == pytest.approx(15 / 16, abs=0.1) and along["es"] == pytest.approx(1, abs=0.3)

@@ -1,0 +1,70 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+
+from esopt.experiments import checkpoints
+from esopt.models import scoring
+from esopt.models.config import SamplingConfig
+from tests import tiny
+
+WARM = SamplingConfig(temperature=0.7)
+
+
+def sequences(prefixes, rows, tokens):
+    rng, shape = np.random.default_rng(0), (prefixes, rows, tokens)
+    sources = np.broadcast_to(np.arange(tokens), shape)
+    prefix = rng.integers(272, size=(prefixes, 1, 5, 1))
+    prefix[0, 0, 3:] = -1
+    return scoring.Sequences(
+        prefix, rng.integers(272, size=(*shape, 1)), sources, rng.integers(272, size=shape), sources
+    )
+
+
+def gradient(architecture, remat, config=WARM):
+    def total(params, batch):
+        hidden = scoring.hidden_states(architecture, params, batch, remat)
+        scores = scoring.score(architecture, config, params, hidden, batch)
+        return scores.logprobs.sum() + scores.entropy.sum(), scores
+
+    return jax.jit(jax.grad(total, has_aux=True), compiler_options=scoring.compiler_options())
+
+
+def test_chunks_and_remat_change_neither_scores_nor_gradient(model, monkeypatch):
+    params, batch = model.weights.load(), sequences(2, 3, 7)
+    whole, _ = gradient(model.architecture, False)(params, batch)
+    monkeypatch.setattr(scoring, "_LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr(scoring, "_FEWEST_TARGETS_AT_ONCE", 11)
+    chunked, scores = gradient(model.architecture, True)(params, batch)
+    for name in whole:
+        np.testing.assert_allclose(chunked[name], whole[name], atol=2e-3, rtol=1e-3)
+    for slab, row in np.ndindex(2, 3):
+        ids = [token for token in (*batch.prefix[slab, 0, :, 0], *batch.rest[slab, row, :, 0]) if token >= 0]
+        slow = scipy.special.log_softmax(tiny.slow_logits(model.architecture, params, ids)[-7:] / 0.7, axis=-1)
+        np.testing.assert_allclose(scores.logprobs[slab, row], slow[range(7), batch.targets[slab, row]], atol=1e-4)
+        np.testing.assert_allclose(scores.entropy[slab, row], -(np.exp(slow) * slow).sum(-1), atol=1e-4)
+
+
+def test_a_target_outside_the_cut_stays_finite(model):
+    gradients, scores = gradient(model.architecture, False, dataclasses.replace(WARM, top_k=2))(
+        model.weights.load(), sequences(1, 2, 7)
+    )
+    assert all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((gradients, scores)))
+    assert (scores.logprobs > scores.uncut_logprobs).all()
+
+
+def scratch_bytes(architecture, remat, batch):
+    params = checkpoints.abstract_params(architecture, "float32")
+    return gradient(architecture, remat).lower(params, batch).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_the_logits_of_a_large_vocabulary_never_exist_at_once(model):
+    architecture, batch = dataclasses.replace(model.architecture, vocab_size=150_000), sequences(8, 8, 64)
+    assert scratch_bytes(architecture, True, batch) < batch.targets.size * 150_000 * 4 / 4
+
+
+def test_remat_saves_memory(model):
+    architecture, batch = dataclasses.replace(model.architecture, layers=5), sequences(2, 8, 128)
+    assert scratch_bytes(architecture, True, batch) < scratch_bytes(architecture, False, batch) / 2
