@@ -20,11 +20,17 @@ def test_the_example_environment_trains(model_folder, tmp_path):
     assert esopt.train(config, tmp_path / "run")["train/turns"] > 1
 
 
+def test_the_example_device_environment_trains(tmp_path):
+    config = runs.small(env__name=f"{write_snippet('my_device_env.py', tmp_path)}:Successor", steps=1)
+    assert esopt.train(config, tmp_path / "run")["train/turns"] == 3
+
+
 def test_the_example_config_loads(tmp_path):
     assert esopt.load_config(write_snippet("my_config.py", tmp_path)).es.population == 32
 
 
 def test_the_docs_name_only_fields_that_exist():
     text = "".join(page.read_text() for page in PAGES)
-    named = set(re.findall(r"(?:`|--config\.)((?:es|env|model|rollout|(?:eval_)?sampling)\.[a-z_]+)", text))
+    named = set(re.findall(r"(?:`|--config\.)((?:es|grpo|ppo|small|sweep|budget|env|model|rollout|(?:eval_)?sampling)\.[a-z_]+)[`= ]", text))
+    named -= {"sweep.json", "grpo.py", "ppo.py"}
     assert named and named <= {name for name, _, _ in fields(esopt.Config())}

@@ -84,11 +84,11 @@ class Results:
     def is_complete(self, horizon: int | None) -> bool:
         return all(len(found.runs) == len(found.cell.seeds) for found in self.at(horizon))
 
-    def verdict(self, horizon: int | None, estimates: dict[str, Estimate]) -> str:
+    def verdict(self, horizon: int | None) -> str:
         """Seeds that failed are not missing at random, so an incomplete horizon has no winner."""
         if not self.is_complete(horizon):
             return "incomplete"
-        return statistics.winner(estimates, self.target is not None) or "no clear winner"
+        return statistics.winner(self.estimates(horizon), self.target is not None) or "no clear winner"
 
     def rows(self) -> list[dict[str, Any]]:
         """One for each finished run."""

@@ -75,7 +75,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(finished):
     page = esopt.report(finished).read_text()
     assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "://" not in page
     assert page.count("<img") == page.count('<img src="data:') == 3
-    assert page.count("no clear winner") == 4 and "from random weights" in page
+    assert page.count("no clear winner") == 2 and "from random weights" in page
 
 
 def test_a_resume_does_only_what_is_missing(finished, tmp_path, monkeypatch):
