@@ -21,7 +21,7 @@ import optax
 from esopt import noise
 from esopt.config import ESConfig
 from esopt.models.decoder import Params
-from esopt.models.errors import UserError
+from esopt.models.errors import Diverged
 from esopt.models.layers import LowRank
 from esopt.rl import optimizers
 from esopt.rl.seeds import Stream, stream_key
@@ -104,7 +104,7 @@ class Updater:
             moved = _move(params[name], delta, size, start, config.decay_to_start, key)
             # The check also waits, which keeps one tensor's direction in memory and not many.
             if not np.isfinite(moved.sum()):
-                raise UserError(
+                raise Diverged(
                     f"The update of step {generation + 1} made {name} NaN or infinite, and was not saved. "
                     "Start a new run with a smaller es.step_size, or check es.optimizer_args."
                 )

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +73,11 @@ def _check_fit(config: Config, env: CheckedEnv, model: Pretrained, sampling: Sam
         )
     if sampling.repetition_penalty != 1:
         raise UserError("A device environment takes no repetition_penalty. Set it to 1.")
+
+
+def stoppable(engine: Engine, may_continue: Callable[[], None]) -> Engine:
+    assert isinstance(engine, TextEngine | DeviceEngine)
+    return dataclasses.replace(engine, may_continue=may_continue)
 
 
 def player(config: Config, engine: Engine, step: int) -> Play:

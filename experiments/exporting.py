@@ -23,7 +23,8 @@ def trained_model(workdir: Workdir, config: ModelConfig, step: int | None) -> tu
         raise UserError(f"{workdir.path} has no checkpoint yet. Train further or, for ES, use `esopt replay`.")
     if step is not None and step not in saved:
         raise UserError(
-            f"{workdir.path} has checkpoints of steps {saved}, not of {step}. For ES, `esopt replay --step` rebuilds any step."
+            f"{workdir.path} has checkpoints of steps {saved}, not of {step}. "
+            "For ES, `esopt replay --step` rebuilds any step."
         )
     step = saved[-1] if step is None else step
     logging.warning("Using the checkpoint of step %d.", step)

@@ -113,7 +113,7 @@ PRESETS = {
             "env.name": "running_total",
             **_each(_GRADIENTS, learning_rate=2e-5),
         },
-        {"tasks_per_step": 8},
+        {"steps": 8, "eval_every": 4},
     ),
     "sudoku_paper": Preset(
         "Agentic ESOpt's text Sudoku with the paper's settings, on Qwen3-4B. Needs an accelerator.",
@@ -153,7 +153,7 @@ PRESETS = {
             "sweep.tuning_share": 0.5,
             "sweep.variance_batches": 4,
         },
-        _SUDOKU_GRADIENTS,
+        {"steps": 24},
     ),
     "lock": Preset("A small policy opens a combination lock. As a sweep: what filler turns cost.", _LOCK),
 }

@@ -13,7 +13,7 @@ from esopt.experiments.sweep import report as sweep_report
 from esopt.experiments.sweep.store import Store
 from esopt.experiments.workdir import Workdir
 
-Panels = Mapping[str, Mapping[str, str]]  # Title -> metric -> label.
+Panels = dict[str, dict[str, str]]  # Title -> metric -> label.
 
 _LEARNING: Panels = {
     "Success": {"eval/success": "held out", "train/success": "training"},

@@ -47,16 +47,19 @@ def find_model(config: Config) -> Pretrained:
 
 
 def _teaching_envs(config: Config) -> list[EnvConfig]:
-    # A built-in demonstrator needs generated tasks: a file has no solutions, and would be learnt by heart.
-    env = (
-        dataclasses.replace(config.env, train_file=None) if config.env.name.lower() in registry.BUILT_IN else config.env
-    )
-    horizons = () if config.small.start == "random" else config.small.imitation_horizons
-    return [dataclasses.replace(env, horizon=horizon) for horizon in horizons] or [env]
+    env, horizons = config.env, config.small.imitation_horizons
+    if env.name.lower() in registry.BUILT_IN:
+        # Their demonstrators need generated tasks: a file has no solutions, and would be learnt by heart.
+        env = dataclasses.replace(env, train_file=None)
+    elif env.horizon is None:
+        horizons = ()  # It may not take one.
+    if config.small.start == "random" or "horizon" in env.args or not horizons:
+        return [env]
+    return [dataclasses.replace(env, horizon=horizon) for horizon in horizons]
 
 
 def _digest(config: Config) -> str:
-    """Of all that the start depends on, the code that makes it included."""
+    """Of the settings and of the files that make the start, though not of what those import."""
     makers = [registry.factory(env, "train") for env in _teaching_envs(config)]
     files = [
         inspect.getsourcefile(small),
@@ -87,7 +90,9 @@ def _make(config: Config, folder: Path) -> None:
                 "Add one, or set --config.small.start=random."
             )
         with device_protocol.running(config.env):
-            imitation.demonstrations.eval_shape(envs[0], False, np.zeros(1, np.uint32), jax.random.key(0))
+            imitation.demonstrations.eval_shape(
+                envs[0], config.small.start == "flawed", np.zeros(1, np.uint32), jax.random.key(0)
+            )
         steps = progress.bar(range(config.small.imitation_steps), desc=f"{config.small.start} warm start")
         params = imitation.imitate(architecture, params, envs, config.small, steps)
     with tempfile.TemporaryDirectory() as scratch:

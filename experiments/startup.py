@@ -39,8 +39,9 @@ class Run:
 def check_algorithm(config: Config) -> None:
     if config.algorithm != "es" and (config.sampling.temperature == 0 or config.sampling.top_k == 1):
         raise UserError(
-            f"{config.algorithm} learns from differences between sampled replies, and greedy sampling (temperature 0, or "
-            "top_k 1) gives none. Set --config.sampling.temperature=1; evaluation has its own eval_sampling.temperature."
+            f"{config.algorithm} learns from differences between sampled replies, and greedy sampling "
+            "(temperature 0, or top_k 1) gives none. Set --config.sampling.temperature=1; evaluation has its own "
+            "eval_sampling.temperature."
         )
 
 

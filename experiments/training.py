@@ -32,7 +32,8 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, fl
 def run_to_end(config: Config, workdir: Workdir, quiet: bool = False) -> dict[str, float]:
     """A `quiet` run, as in a sweep, leaves no progress lines and writes no report."""
     with open_run(config, workdir) as run, signals.stop_requests() as may_continue:
-        run.train_engine.may_continue = run.eval_engine.may_continue = may_continue
+        run.train_engine = engines.stoppable(run.train_engine, may_continue)
+        run.eval_engine = engines.stoppable(run.eval_engine, may_continue)
         try:
             with within_memory():
                 _take_steps(run, quiet)

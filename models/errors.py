@@ -13,6 +13,10 @@ class UserError(Exception):
     """Bad input. The message names the cause and the remedy, and is shown without a traceback."""
 
 
+class Diverged(UserError):
+    """An update was not finite. Unlike other failures, it says something about the settings."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that names the known word nearest to `word`; empty if none is."""
     nearest = difflib.get_close_matches(word.lower(), list(known), n=1)

@@ -18,7 +18,7 @@ from esopt.models.architecture import Architecture
 from esopt.models.config import SamplingConfig
 from esopt.models.decoder import PAD, Cache, Weights
 from esopt.models.errors import UserError
-from esopt.rl import chunking, engine
+from esopt.rl import chunking, engine, user_code
 from esopt.rl.config import EnvConfig
 from esopt.rl.envs.device_protocol import CheckedEnv
 from esopt.rl.seeds import episode_keys
@@ -110,7 +110,7 @@ def _play(
     return _Played(first, tokens, logprobs, rewards, end.done, end.success)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class DeviceEngine:
     architecture: Architecture
     sampling: SamplingConfig
@@ -118,7 +118,7 @@ class DeviceEngine:
     config: EnvConfig
     chunk_size: int
     transcripts: int = 0  # So many episodes of a run are also spelt out as text.
-    may_continue: Callable[[], None] = dataclasses.field(default=lambda: None)
+    may_continue: Callable[[], None] = lambda: None  # Raises to abandon a run; asked once environments answer.
 
     @property
     def num_tasks(self) -> int | None:
@@ -210,5 +210,11 @@ class DeviceEngine:
         spell = getattr(self.env.env, "spell", lambda tokens: " ".join(map(str, tokens[:, 0])))
         tagged, replies = np.column_stack([episode.tokens, episode.tags]), episode.tokens[episode.action_mask]
         seen = (tagged[~episode.action_mask & (episode.turns == turn)] for turn in range(len(replies)))
-        observations = tuple(str(spell(tokens)) if len(tokens) else "" for tokens in seen)
+        try:
+            observations = tuple(str(spell(tokens)) if len(tokens) else "" for tokens in seen)
+        except Exception as error:
+            raise UserError(
+                f"spell of the environment {self.config.name} raised {user_code.describe(error)}. It gets one "
+                "observation as a NumPy array [tokens, 1 + tags]. Correct it, or remove it."
+            ) from error
         return dataclasses.replace(episode, observations=observations, replies=tuple(map(str, replies)))

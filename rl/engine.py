@@ -1,7 +1,7 @@
 """What the text engine and the device engine have in common."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import jax
@@ -38,8 +38,6 @@ class Unperturbed:
 
 
 class Engine(Protocol):
-    may_continue: Callable[[], None]  # Raises to abandon a run; asked whenever environments have answered.
-
     @property
     def sampling(self) -> SamplingConfig: ...
 

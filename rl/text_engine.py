@@ -22,13 +22,13 @@ from esopt.rl.seeds import episode_keys, fold_all
 from esopt.rl.trajectory import Trajectory
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class TextEngine:
     sampler: Sampler
     codec: Codec
     pool: EnvPool
     chunk_size: int
-    may_continue: Callable[[], None] = dataclasses.field(default=lambda: None)
+    may_continue: Callable[[], None] = lambda: None  # Raises to abandon a run; asked once environments answer.
 
     @property
     def sampling(self) -> SamplingConfig:

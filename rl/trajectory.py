@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-# Returns this close, relative to their size, differ only by the order of a sum.
-TIE_TOLERANCE = 1e-12
+# Returns this close, relative to their size, differ only by the rounding of float32 rewards.
+TIE_TOLERANCE = 3e-7
 
 Outcome = Literal["terminated", "env_truncated", "turn_limit", "context_limit", "error"]
 

@@ -16,7 +16,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def shared_compilation_cache(tmp_path_factory):
     """Tests and the commands that they start compile each program once, and stay out of the user's cache."""
     folder = str(tmp_path_factory.mktemp("compiled"))
-    for name, value in [("jax_compilation_cache_dir", folder), ("jax_persistent_cache_min_compile_time_secs", 0)]:
+    settings = {
+        "jax_compilation_cache_dir": folder,
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in settings.items():
         jax.config.update(name, value)
         os.environ[name.upper()] = str(value)
 

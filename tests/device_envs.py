@@ -45,6 +45,11 @@ class Faulty(Echo):
         return (after, observation, reward, done, success)[: 4 if self.fault == "short" else 5]
 
 
+class Misspelt(Echo):
+    def spell(self, tokens):
+        return tokens + "!"
+
+
 class Fragile(Echo):
     """At 2 turns it does what $FRAGILE says. The config stays the same."""
 

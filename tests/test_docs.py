@@ -31,6 +31,11 @@ def test_the_example_config_loads(tmp_path):
 
 def test_the_docs_name_only_fields_that_exist():
     text = "".join(page.read_text() for page in PAGES)
-    named = set(re.findall(r"(?:`|--config\.)((?:es|grpo|ppo|small|sweep|budget|env|model|rollout|(?:eval_)?sampling)\.[a-z_]+)[`= ]", text))
+    named = set(
+        re.findall(
+            r"(?:`|--config\.)((?:es|grpo|ppo|small|sweep|budget|env|model|rollout|(?:eval_)?sampling)\.[a-z_]+)[`= ]",
+            text,
+        )
+    )
     named -= {"sweep.json", "grpo.py", "ppo.py"}
     assert named and named <= {name for name, _, _ in fields(esopt.Config())}

@@ -15,14 +15,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from esopt.experiments import budget, inference, jsonl, memory, progress, signals, training
+from esopt.experiments import budget, inference, jsonl, manifest, memory, progress, signals, training
 from esopt.experiments.config import Config
 from esopt.experiments.sweep import store as files
 from esopt.experiments.sweep import variance
 from esopt.experiments.sweep.plan import Cell
 from esopt.experiments.sweep.store import Store
 from esopt.experiments.workdir import Workdir
-from esopt.models.errors import UserError, within_memory
+from esopt.models.errors import Diverged, UserError, within_memory
 from esopt.rl import user_code
 from esopt.rl.envs import device_protocol, registry
 
@@ -103,14 +103,17 @@ def _train(config: Config, folder: Path) -> dict[str, Any]:
     progress.say(
         f"{folder.parent.name}, {folder.name}: success {curve[0]['success']:.1%} to {last['eval/success']:.1%}"
     )
-    return {"peak_memory_mb": round(memory.peak_bytes() / 1e6), "curve": curve}
+    described = manifest.read(workdir)
+    inputs = [described["inputs"]["model.name"]["weights"], described["conditions"]["environment's source"]]
+    return {"peak_memory_mb": round(memory.peak_bytes() / 1e6), "inputs": inputs, "curve": curve}
 
 
 def _tune(store: Store, cell: Cell) -> dict[str, Any]:
-    """On other seeds and other tasks than those that are reported. A trial that fails, as by diverging, loses."""
+    """On other seeds and other tasks than those that are reported. A trial that diverges loses."""
     budgeted = cell.config({}).budget
     assert budgeted.amount is not None
-    shared = {"eval_split": "validation", "budget.amount": budgeted.amount * cell.tuning_share}
+    amount = budgeted.amount * cell.tuning_share
+    shared = {"eval_split": "validation", "budget.amount": amount}
     if budgeted.target_reward is None:
         shared |= {"budget.evaluations": 0, "eval_every": 0}
     trials: list[dict[str, Any]] = []
@@ -122,9 +125,12 @@ def _tune(store: Store, cell: Cell) -> dict[str, Any]:
                 folder, config = store.trial(cell, number, seed), cell.config(candidate | shared | {"seed": seed})
                 ends.append(_once(store.result(folder), functools.partial(_train, config, folder))["curve"][-1])
                 shutil.rmtree(Workdir(folder).checkpoints, ignore_errors=True)
+            if (target := budgeted.target_reward) is not None:  # A run that misses it is charged all that it had.
+                ends = [end if end["reward"] >= target else end | {budgeted.unit: amount} for end in ends]
             trials[-1] |= {key: statistics.fmean(end[key] for end in ends) for key in ends[0]}
-        except Exception as error:
-            trials[-1]["failure"] = _cause(error)
+        except Diverged as error:
+            trials[-1]["failure"] = str(error)
+            progress.say(f"{cell.name}, trial {number}, diverged.")
     finished = [trial for trial in trials if "failure" not in trial]
     if trials and not finished:
         raise UserError(trials[0]["failure"])
@@ -132,7 +138,6 @@ def _tune(store: Store, cell: Cell) -> dict[str, Any]:
     def merit(trial: dict[str, Any]) -> tuple[float, float]:
         if budgeted.target_reward is None:
             return trial["success"], trial["reward"]
-        # A run that misses the target has spent all it had.
         return -trial[budgeted.unit], trial["reward"]
 
     return {"chosen": max(finished, key=merit)["overrides"] if finished else {}, "trials": trials}

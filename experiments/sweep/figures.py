@@ -1,6 +1,8 @@
 """The figures of a sweep's report, each as a data URL."""
 
+import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +15,7 @@ from esopt.experiments.sweep.results import Results
 _MOST_COLUMNS = 3
 
 
-def _style(results: Results, method: str) -> dict[str, str]:
+def _style(results: Results, method: str) -> dict[str, Any]:
     return {"color": f"C{results.methods.index(method) % 10}", "label": method}
 
 
@@ -25,7 +27,9 @@ def _by_horizon(results: Results, titles: Sequence[str]) -> tuple[Figure, list[A
     return figure, grid
 
 
-def _finish(figure: Figure, grid: Sequence[Axes]) -> str:
+def _finish(results: Results, figure: Figure, grid: Sequence[Axes]) -> str:
+    # Inside the image, so that a copy of it still says what it shows.
+    figure.supxlabel(textwrap.fill(results.setting, 150), x=0.01, ha="left", fontsize=9, color="#666", parse_math=False)
     lines = {label: line for axes in grid for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     if lines:
         figure.legend(lines.values(), lines.keys(), loc="outside right upper", frameon=False)
@@ -46,7 +50,7 @@ def regime(results: Results) -> str:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     elif any(own.mean > 0 for cell in estimates for own in cell.values()):
         axes.set_yscale("log")
-    return _finish(figure, [axes])
+    return _finish(results, figure, [axes])
 
 
 def learning_curves(results: Results) -> str:
@@ -63,7 +67,7 @@ def learning_curves(results: Results) -> str:
         axes.xaxis.set_major_formatter(EngFormatter(sep="") if results.unit != "seconds" else "{x:g}")
     for axes in grid[::columns]:
         axes.set_ylabel(f"held-out {measure}")
-    return _finish(figure, grid)
+    return _finish(results, figure, grid)
 
 
 def gradient_variance(results: Results) -> str | None:
@@ -88,4 +92,4 @@ def gradient_variance(results: Results) -> str | None:
     if not axes.containers:
         return None
     axes.set_yscale("log")
-    return _finish(figure, [axes])
+    return _finish(results, figure, [axes])

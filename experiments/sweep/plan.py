@@ -18,7 +18,8 @@ _METHODS: dict[str, dict[str, Any]] = {
     **{algorithm: {"algorithm": algorithm} for algorithm in GROUP_OF},
     "es_constant": {"algorithm": "es", "es.schedule": "constant"},
 }
-_SHARED = ("budget.", "eval_", "seed", "steps", "sweep.")  # What no method may have its own of.
+# What no method may have its own of.
+_SHARED = ("budget.", "env.", "eval_", "model.name", "model.revision", "seed", "small.", "steps", "sweep.")
 _CURVE_POINTS = 8
 _NO_STEP_LIMIT = 10**9
 
@@ -64,11 +65,15 @@ def cells(config: Config) -> list[Cell]:
         "keep_checkpoints": chosen.get("keep_checkpoints", 1),
     }
     horizons = sweep.horizons
-    if sweep.axis in chosen and "sweep.horizons" not in chosen:
-        horizons = ()  # The user's one horizon, and not the preset's list.
+    if "sweep.horizons" not in chosen:
+        if "sweep.axis" in chosen:
+            raise UserError(f"Give the values of {sweep.axis} to sweep, as in --config.sweep.horizons=2,4,8.")
+        if sweep.axis in chosen:
+            horizons = ()  # The user's one horizon, and not the preset's list.
+    points: list[int | None] = [*sorted(horizons)] or [_own_horizon(config)]
     return [
         _cell(method, horizon, load_config(base, shared_settings | _at_horizon(base, horizon)))
-        for horizon in sorted(horizons) or [_own_horizon(config)]
+        for horizon in points
         for method, base in methods.items()
     ]
 
@@ -104,12 +109,21 @@ def _budget(first: Config) -> float:
         return first.budget.amount
     if first.budget.unit != "episodes" or not first.steps:
         raise UserError(f"A sweep needs a budget of {first.budget.unit} for each run. Set --config.budget.amount.")
-    group = GROUP_OF[first.algorithm]
-    return (
-        first.steps
-        * first.tasks_per_step
-        * (first.es.population if group == "es" else getattr(first, group).group_size)
-    )
+    return first.steps * _episodes_per_step(first)
+
+
+def _episodes_per_step(config: Config) -> int:
+    group = GROUP_OF[config.algorithm]
+    return config.tasks_per_step * (config.es.population if group == "es" else getattr(config, group).group_size)
+
+
+def _check_affordable(method: str, config: Config, share: float) -> None:
+    least = _episodes_per_step(config) * (1 + config.ppo.critic_warmup * (config.algorithm == "ppo"))
+    if config.budget.unit == "episodes" and (given := (config.budget.amount or 0) * share) < least:
+        raise UserError(
+            f"{method} needs {least} episodes for its first update, and a {'trial' if share < 1 else 'run'} has "
+            f"{given:g}. Raise steps or budget.amount{', or sweep.tuning_share' if share < 1 else ''}."
+        )
 
 
 def _own_horizon(config: Config) -> int | None:
@@ -126,6 +140,12 @@ def _at_horizon(config: Config, horizon: int | None) -> dict[str, Any]:
 
 def _candidates(method: str, config: Config) -> list[dict[str, Any]]:
     trials, given = config.sweep.trials, config.sweep.candidates.get(method)
+    chosen = loading.choices(config)
+    if given and "sweep.candidates" not in chosen and any(chosen.keys() & candidate.keys() for candidate in given):
+        logging.log_first_n(
+            logging.WARNING, "%s is tuned around your settings, not the preset's candidates.", 1, method
+        )
+        given = None
     if given is None:
         field = "es.step_size" if config.algorithm == "es" else f"{GROUP_OF[config.algorithm]}.learning_rate"
         powers = ((trial + 1) // 2 * (-1) ** trial for trial in range(trials))
@@ -136,7 +156,8 @@ def _candidates(method: str, config: Config) -> list[dict[str, Any]]:
             "trials. Add some, or lower sweep.trials."
         )
     for candidate in given[:trials]:
-        _changed(config, candidate, f"sweep.candidates of {method}")
+        if _changed(config, candidate, f"sweep.candidates of {method}").algorithm != config.algorithm:
+            raise UserError(f"sweep.candidates of {method} change its algorithm. Make that a method of its own.")
     return given[:trials]
 
 
@@ -144,11 +165,15 @@ def _cell(method: str, horizon: int | None, config: Config) -> Cell:
     registry.factory(config.env, "eval")
     starts.check_small(config)
     sweep, files = config.sweep, {"env.train_file": config.env.train_file, "env.eval_file": config.env.eval_file}
+    candidates = _candidates(method, config)
+    _check_affordable(method, config, 1.0)
+    for candidate in candidates:
+        _check_affordable(method, load_config(config, candidate), sweep.tuning_share)
     return Cell(
         method=method,
         horizon=horizon,
         settings=manifest.as_json(run_settings(config) | {"seed": 0}),
-        candidates=_candidates(method, config),
+        candidates=candidates,
         tuning_seeds=list(sweep.tuning_seeds),
         tuning_share=sweep.tuning_share,
         task_digests={name: user_code.file_digest(file) for name, file in files.items()},

@@ -9,22 +9,6 @@ from esopt.experiments.sweep import figures, statistics
 from esopt.experiments.sweep.results import Results
 from esopt.experiments.sweep.store import Store
 
-_STARTS = {
-    "random": "from random weights",
-    "clean": "from the clean start (learning a new skill)",
-    "flawed": "from the flawed start (dropping a habit)",
-}
-
-
-def _setting(results: Results) -> str:
-    """What every table and figure was measured on."""
-    settings = results.settings
-    variant = next((found.start["variant"] for found in results.found if found.start), None)
-    task = f"{settings['env.name']} ({variant})" if variant else settings["env.name"]
-    if "small.start" in settings:
-        return f"A small policy {_STARTS[settings['small.start']]}, on {task}."
-    return f"{settings['model.name']} on {task}."
-
 
 def _settings_table(results: Results) -> dict[str, list[str]]:
     """Each field's value for each method, before tuning."""
@@ -38,12 +22,12 @@ def _settings_table(results: Results) -> dict[str, list[str]]:
 def write(store: Store) -> Path:
     results = Results(store)
     jsonl.replace_file(store.results, results.as_csv())
-    complete = {horizon: results.estimates(horizon) for horizon in results.horizons if results.is_complete(horizon)}
+    complete = {horizon: results.estimates(horizon) for horizon in results.horizons if not results.flaw(horizon)}
     page = pages.render(
         "sweep.html.jinja",
         name=store.path.name,
         results=results,
-        setting=_setting(results),
+        setting=results.setting,
         settings=_settings_table(results),
         fewest_seeds=statistics.FEWEST_SEEDS,
         crossings=list(statistics.crossings(complete, results.target is not None)),

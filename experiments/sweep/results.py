@@ -14,6 +14,12 @@ from esopt.experiments.sweep.statistics import Estimate
 from esopt.experiments.sweep.store import Store
 
 COLUMNS = ("method", "horizon", "seed", "start_success", "success", "episodes", "tokens", "seconds", "peak_memory_mb")
+_OVERSPENT = 1.1
+_STARTS = {
+    "random": "from random weights",
+    "clean": "from the clean start (learning a new skill)",
+    "flawed": "from the flawed start (dropping a habit)",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,14 +87,53 @@ class Results:
             if found.runs
         }
 
-    def is_complete(self, horizon: int | None) -> bool:
-        return all(len(found.runs) == len(found.cell.seeds) for found in self.at(horizon))
+    def flaw(self, horizon: int | None) -> str | None:
+        """Why the methods cannot be ranked at `horizon`. Seeds that failed are not missing at random."""
+        if any(len(found.runs) < len(found.cell.seeds) for found in self.at(horizon)):
+            return "incomplete"
+        return "mixed inputs" if self._has_mixed_inputs(horizon) else None
+
+    def _has_mixed_inputs(self, horizon: int | None) -> bool:
+        return len({tuple(run["inputs"]) for found in self.at(horizon) for run in found.runs.values()}) > 1
 
     def verdict(self, horizon: int | None) -> str:
-        """Seeds that failed are not missing at random, so an incomplete horizon has no winner."""
-        if not self.is_complete(horizon):
-            return "incomplete"
-        return statistics.winner(self.estimates(horizon), self.target is not None) or "no clear winner"
+        return (
+            self.flaw(horizon)
+            or statistics.winner(self.estimates(horizon), self.target is not None)
+            or "no clear winner"
+        )
+
+    def leads(self, horizon: int | None) -> dict[str, list[str]]:
+        """The methods that each one clearly beats, if any."""
+        estimates = {} if self.flaw(horizon) else self.estimates(horizon)
+        beaten = {
+            method: [name for name, other in estimates.items() if statistics.beats(own, other, self.target is not None)]
+            for method, own in estimates.items()
+        }
+        return {method: rivals for method, rivals in beaten.items() if rivals}
+
+    def warnings(self) -> list[str]:
+        found = [
+            f"The runs at horizon {horizon} differ in their starting weights or in the environment's source, so "
+            "they are not ranked. Delete their cells to run them again."
+            for horizon in self.horizons
+            if self._has_mixed_inputs(horizon)
+        ]
+        budget = self.settings["budget.amount"]
+        if over := [
+            own.cell.name for own in self.found if any(spent > _OVERSPENT * budget for spent in own.ends(self.unit))
+        ]:
+            found.append(f"{', '.join(over)} overspent the budget by over a tenth. Raise it, or make steps smaller.")
+        return found
+
+    @property
+    def setting(self) -> str:
+        """What every table and figure was measured on."""
+        variant = next((found.start["variant"] for found in self.found if found.start), None)
+        task = self.settings["env.name"] + (f" ({variant})" if variant else "")
+        if "small.start" in self.settings:
+            return f"A small policy {_STARTS[self.settings['small.start']]}, on {task}."
+        return f"{self.settings['model.name']} on {task}."
 
     def rows(self) -> list[dict[str, Any]]:
         """One for each finished run."""

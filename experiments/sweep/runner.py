@@ -29,6 +29,8 @@ def sweep(config: Config | str, workdir: str | os.PathLike[str]) -> list[dict[st
     # Another process could not import what a notebook or a script has defined.
     isolate = config.sweep.isolate and not config.env.name.startswith("__main__:")
     with store.claim(planned, config.sweep.axis):
+        settings = planned[0].settings
+        progress.say(f"Each run has a budget of {settings['budget.amount']:,.10g} {settings['budget.unit']}.")
         for number, cell in enumerate(planned, 1):
             store.note(cell, "failures").unlink(missing_ok=True)
             if not cells.is_done(store, cell):
@@ -38,6 +40,8 @@ def sweep(config: Config | str, workdir: str | os.PathLike[str]) -> list[dict[st
                     report.write(store)
         report.write(store)
         results = Results(store)
+    for warning in results.warnings():
+        progress.say(warning)
     if results.failures:
         (name, what, cause), *others = results.failures
         raise UserError(

@@ -17,6 +17,7 @@ from esopt.experiments.loading import load_config
 from esopt.rl.algorithm import Clock
 
 _CRITIC_STEPS = 20
+_SKETCH_SIZE = 2**17
 _PLAIN_ASCENT = {
     "optimizer": "sgd",
     "optimizer_args": {},
@@ -39,6 +40,8 @@ def measure(config: Config, batches: int) -> dict[str, float]:
 def _as_estimator(config: Config) -> Config:
     group = GROUP_OF[config.algorithm]
     rate = config.ppo.critic_learning_rate
+    # ES may train greedily, but here all methods must have one policy.
+    shared = {"model.dtype": "float32", "sampling.temperature": config.sampling.temperature or 1.0}
     settings: dict[str, dict[str, Any]] = {
         "es": {
             "optimizer": None,
@@ -58,9 +61,7 @@ def _as_estimator(config: Config) -> Config:
             "value_weight": config.ppo.value_weight * (config.ppo.critic == "separate"),
         },
     }
-    return load_config(
-        config, {"model.dtype": "float32"} | {f"{group}.{name}": value for name, value in settings[group].items()}
-    )
+    return load_config(config, shared | {f"{group}.{name}": value for name, value in settings[group].items()})
 
 
 def estimates(config: Config, batches: int) -> Iterator[tuple[np.ndarray, int]]:
@@ -80,28 +81,29 @@ def estimates(config: Config, batches: int) -> Iterator[tuple[np.ndarray, int]]:
             state = state._replace(params={name: jnp.array(tensor) for name, tensor in start.items()})
 
 
+def _sketch(vector: np.ndarray) -> np.ndarray:
+    """At most `_SKETCH_SIZE` numbers, whose products with one another are those of the vectors on average."""
+    if len(vector) <= _SKETCH_SIZE:
+        return vector
+    signed = vector * (2 * np.random.default_rng(0).integers(2, size=len(vector), dtype=np.int8) - 1)
+    return np.pad(signed, (0, -len(signed) % _SKETCH_SIZE)).reshape(-1, _SKETCH_SIZE).sum(axis=0)
+
+
 def statistics(samples: Iterable[tuple[np.ndarray, int]]) -> dict[str, float]:
-    """Of independent estimates g, in one pass and without bias.
+    """Of independent estimates g, without bias, and with jackknife errors.
 
     `variance` is the trace of their covariance times the episodes in each, and `signal` is |E g|^2, from the products
     of different estimates. `variance / signal` is how many episodes it takes for the noise to equal the signal.
     """
-    total: Any = 0.0
-    squares, products, episodes = [], [], []
-    for estimate, played in samples:
-        vector = estimate.astype(np.float64)
-        squares.append(vector @ vector)
-        products.append(np.sum(vector * total))  # With all that came before it.
-        episodes.append(played)
-        total = total + vector
-    count, size = len(squares), float(np.mean(episodes))
-    pairs = count * (count - 1) / 2
-    signal = math.fsum(products) / pairs
-    return {
-        "batches": count,
-        "episodes": size,
-        "variance": size * (float(np.mean(squares)) - signal),
-        "variance_error": size * float(np.std(squares, ddof=1)) / math.sqrt(count),
-        "signal": signal,
-        "signal_error": float(np.linalg.norm(np.array(products) - signal * np.arange(count))) / pairs,
-    }
+    sketches, episodes = zip(*((_sketch(estimate), played) for estimate, played in samples), strict=True)
+    vectors, count, size = np.array(sketches, np.float64), len(sketches), float(np.mean(episodes))
+    products = vectors @ vectors.T
+    squares = products.diagonal()
+    with_others = products.sum(axis=1) - squares
+    # With each estimate left out in turn. The means of these are the statistics of all.
+    signals = (with_others.sum() - 2 * with_others) / ((count - 1) * (count - 2))
+    variances = size * ((squares.sum() - squares) / (count - 1) - signals)
+    found = {"batches": count, "episodes": size}
+    for name, values in [("variance", variances), ("signal", signals)]:
+        found |= {name: float(values.mean()), f"{name}_error": float(values.std() * math.sqrt(count - 1))}
+    return found

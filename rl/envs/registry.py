@@ -36,7 +36,12 @@ def factory(config: EnvConfig, split: Split) -> functools.partial:
         "horizon": config.horizon,
         "task_file": config.train_file if split == "train" else config.eval_file,
     }
-    arguments = {name: value for name, value in named.items() if value is not None} | config.args
+    arguments = {name: value for name, value in named.items() if value is not None}
+    if twice := arguments.keys() & config.args.keys() - {"split"}:
+        raise UserError(
+            f"{min(twice)} is given twice: in env.args, and by its own field or a sweep. Take it out of env.args."
+        )
+    arguments |= config.args
     if split == "eval":
         arguments |= config.eval_args
     try:

@@ -41,7 +41,7 @@ def _is_solved(board: jax.Array) -> jax.Array:
 
 
 class SmallSudoku:
-    """`horizon` is the number of blanks, by default 10. The only reward is 1 for a valid full board, and a wrong digit is final.
+    """`horizon` is the number of blanks. The only reward is 1 for a valid full board, and a wrong digit is final.
 
     By default the environment names the blanks in reading order, and a turn is one digit; any other token is a wrong
     digit. With `pick_cell`, a move is three turns (row, column, digit) under the rules of Agentic ESOpt: one that

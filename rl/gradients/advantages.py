@@ -45,8 +45,8 @@ def credit(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Every token's advantage, and the mask of the tokens whose values GAE used; both [E, A].
 
-    `turns` [E, A] is each action token's turn, or -1, and `turn_rewards` is [E, N]. Over "turns", a turn's value is that
-    before its first token, and all its tokens share one advantage. Over "tokens", its last token gets its reward.
+    `turns` [E, A] is each action token's turn, or -1, and `turn_rewards` is [E, N]. Over "turns", a turn's value is
+    that before its first token, and all its tokens share one advantage. Over "tokens", its last token gets its reward.
     """
     acts = turns >= 0
     first, last = acts & (np.diff(turns, prepend=-1) != 0), acts & (np.diff(turns, append=-1) != 0)

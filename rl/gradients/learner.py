@@ -13,7 +13,7 @@ from absl import logging
 
 from esopt.models.config import SamplingConfig
 from esopt.models.decoder import Params, Weights
-from esopt.models.errors import UserError
+from esopt.models.errors import Diverged
 from esopt.models.pretrained import Pretrained
 from esopt.rl import optimizers
 from esopt.rl.algorithm import Clock, Play
@@ -185,7 +185,7 @@ class Learner:
                 self._optimizers[name], config.max_grad_norm, trained[name], states[name], gradients[name], decay
             )
             if not np.isfinite([norm, size]).all():
-                raise UserError(
+                raise Diverged(
                     f"In step {clock.step + 1}, the {name} or its gradient became NaN or infinite, and was not "
                     f"saved. Start a new run with a smaller {self._group}.learning_rate, or with smaller rewards."
                 )

@@ -35,9 +35,9 @@ def test_each_algorithm_brings_its_own_defaults_to_any_preset(preset):
 
 def test_choices_outlive_a_change_of_algorithm():
     plain = esopt.load_config("quickstart", {"algorithm": "grpo"})
-    assert plain.tasks_per_step != 4 == esopt.load_config("quickstart").tasks_per_step
-    chosen = dataclasses.replace(esopt.load_config("quickstart", {"tasks_per_step": 4}), seed=7, algorithm="grpo")
-    assert esopt.load_config(chosen) == dataclasses.replace(plain, tasks_per_step=4, seed=7)
+    assert plain.steps != 24 == esopt.load_config("quickstart").steps
+    chosen = dataclasses.replace(esopt.load_config("quickstart", {"steps": 24}), seed=7, algorithm="grpo")
+    assert esopt.load_config(chosen) == dataclasses.replace(plain, steps=24, seed=7)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_language_model_does_not_fit_a_device_environment(model_folder):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"algorithm": "es"},
+        {"algorithm": "es", "steps": 80, "es.scale": "absolute", "es.sigma_start": 0.1, "es.step_size": 0.05},
         {"algorithm": "grpo", "grpo.kl_weight": 0.01, "grpo.minibatches": 2},
         {"algorithm": "dapo", "model.dtype": "bfloat16"},
         {"algorithm": "ppo", "ppo.critic": "separate"},
@@ -75,7 +75,7 @@ def test_a_language_model_does_not_fit_a_device_environment(model_folder):
     ids=lambda changes: changes["algorithm"],
 )
 def test_a_run_learns_and_a_resume_repeats_it(tmp_path, monkeypatch, changes):
-    config, player = runs.small(**changes, steps=40), engines.player
+    config, player = runs.small(**{"steps": 40} | changes), engines.player
     rows = train(config, tmp_path / "unbroken")
     assert rows[0]["eval/success"] < 0.5 and rows[-1]["eval/success"] > 0.85
 
@@ -103,7 +103,7 @@ def test_a_run_learns_and_a_resume_repeats_it(tmp_path, monkeypatch, changes):
 def test_the_critic_comes_to_explain_the_returns(tmp_path, critic):
     settings = {"critic": critic, "learning_rate": 0, "critic_learning_rate": 0.01, "head_learning_rate": 0.2}
     config = runs.small(
-        algorithm="ppo", small__start="flawed", steps=40, **{f"ppo.{k}": v for k, v in settings.items()}
+        algorithm="ppo", small__start="flawed", steps=150, **{f"ppo.{k}": v for k, v in settings.items()}
     )
     rows = train(esopt.load_config(config, {"env.horizon": 1}), tmp_path / "run")
     assert rows[1]["pg/explained_variance"] == 0 and rows[-1]["pg/explained_variance"] > 0.8

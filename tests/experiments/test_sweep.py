@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import esopt
 from esopt.experiments import training
 from esopt.experiments.sweep import plan, statistics, variance
 from esopt.experiments.sweep.statistics import Estimate
+from esopt.models.errors import Diverged
 from esopt.rl import seeds
 from tests import runs
 from tests.runs import DEVICE_ENVS
@@ -94,6 +96,30 @@ def test_a_resume_does_only_what_is_missing(finished, tmp_path, monkeypatch):
     assert runs.snapshot(workdir) == before
 
 
+def test_runs_on_an_edited_environment_are_not_ranked_with_earlier_ones(tmp_path):
+    file = shutil.copy(DEVICE_ENVS, tmp_path / "mine.py")
+    settings = ALONE | {"env.name": f"{file}:Echo", "sweep.horizons": [1]}
+    esopt.sweep(runs.small(**settings), tmp_path / "sweep")
+    file.write_text(file.read_text() + "# Edited.\n")
+    esopt.sweep(runs.small(**settings | {"sweep.seeds": [0, 1]}), tmp_path / "sweep")
+    assert "mixed inputs" in (tmp_path / "sweep" / "report.html").read_text()
+
+
+def test_only_a_trial_that_diverges_loses_for_good(finished, tmp_path, monkeypatch):
+    workdir = shutil.copytree(finished, tmp_path / "copy")
+    cell = workdir / "cells" / "es-1"
+    shutil.rmtree(cell / "trial-0-seed-1000")
+    shutil.rmtree(cell / "seed-0")
+    (cell / "tuning.json").unlink()
+    monkeypatch.setattr(training, "run_to_end", mock.Mock(side_effect=[MemoryError, Diverged("NaN"), OSError]))
+    with pytest.raises(esopt.UserError, match="es-1, tuning, failed: Out of memory"):
+        esopt.sweep(runs.small(**SWEEP), workdir)
+    with pytest.raises(esopt.UserError, match="es-1, seed 0"):
+        esopt.sweep(runs.small(**SWEEP), workdir)
+    tuning = json.loads((cell / "tuning.json").read_text())
+    assert tuning["trials"][0]["failure"] == "NaN" and tuning["chosen"] == tuning["trials"][1]["overrides"]
+
+
 def test_a_failed_cell_is_reported_and_the_rest_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("FRAGILE", "raise")
     config = runs.small(**ALONE | {"sweep.horizons": [1, 2, 3], "env.max_turns": 3})
@@ -137,6 +163,12 @@ def test_a_text_environment_with_a_target_and_a_method_of_ones_own(model_folder,
         ({"sweep.methods": "=1+1", "sweep.variants": {"=1+1": {}}}, "Name the method"),
         ({"sampling.temperature": 0}, "method grpo.*greedy"),
         ({"budget.unit": "tokens"}, r"budget\.amount"),
+        ({"sweep.methods": "mine", "sweep.variants": {"mine": {"small.start": "clean"}}}, r"must share small\.start"),
+        ({"sweep.candidates": {"es": [{}, {"env.horizon": 1}]}}, r"must share env\.horizon"),
+        ({"sweep.candidates": {"es": [{}, {"algorithm": "ppo"}]}}, "change its algorithm"),
+        ({"env.args": {"horizon": 3}}, "horizon is given twice"),
+        ({"budget.amount": 100}, "es needs 128 episodes"),
+        ({"sweep.methods": "ppo", "ppo.critic_warmup": 2, "sweep.tuning_share": 0.5}, "a trial has 192"),
         ({"env.name": "lokc"}, "Did you mean lock"),
     ],
 )
@@ -154,7 +186,20 @@ def test_the_presets_give_every_method_the_same_terms(preset):
     assert {"es", "grpo", "ppo"} <= {cell.method for cell in cells}
 
 
+def test_a_presets_candidates_give_way_to_the_users_settings():
+    first = plan.cells(esopt.load_config("horizon", {"es.step_size": 0.6}))[0]
+    assert [candidate["es.step_size"] for candidate in first.candidates] == [0.6, 0.2, 1.8, 0.0667]
+
+
+@pytest.mark.parametrize("preset", ["horizon", "horizon_smoke", "lock"])
+def test_the_order_of_methods_does_not_change_a_presets_budget(preset):
+    firsts = [plan.cells(esopt.load_config(preset, {"sweep.methods": order}))[0] for order in ("es,ppo", "ppo,es")]
+    assert firsts[0].settings["budget.amount"] == firsts[1].settings["budget.amount"]
+
+
 def test_another_axis():
+    with pytest.raises(esopt.UserError, match=r"sweep\.horizons"):
+        plan.cells(esopt.load_config("lock", {"sweep.axis": "env.args.skills"}))
     cells = plan.cells(
         esopt.load_config("lock", {"sweep.axis": "env.args.skills", "sweep.horizons": "8,2", "env.args": {"keys": 3}})
     )
@@ -182,14 +227,16 @@ def test_a_winner_must_be_clear_of_every_rival():
     assert list(statistics.crossings(by_horizon, lower_is_better=False)) == [("a", "b", 5, 15)]
 
 
-def test_variance_and_signal_of_known_noise():
-    rng, mean = np.random.default_rng(0), np.full(50, 0.2)
-    found = [variance.statistics((mean + rng.normal(size=50), 4) for _ in range(40)) for _ in range(200)]
-    for name, truth in [("variance", 4 * 50), ("signal", 2)]:
+@pytest.mark.parametrize(("size", "sketch"), [(0.2, 64), (2.0, 64), (0.5, 32)])
+def test_variance_and_signal_of_known_noise(size, sketch, monkeypatch):
+    monkeypatch.setattr(variance, "_SKETCH_SIZE", sketch)
+    rng = np.random.default_rng(0)
+    means = size * rng.choice([-1, 1], size=(400, 50))
+    found = [variance.statistics((mean + rng.normal(size=50), 4) for _ in range(40)) for mean in means]
+    for name, truth in [("variance", 4 * 50), ("signal", 50 * size**2)]:
         values, errors = ([own[key] for own in found] for key in (name, f"{name}_error"))
-        assert np.mean(values) == pytest.approx(truth, rel=0.05) and np.mean(errors) == pytest.approx(
-            np.std(values), rel=0.3
-        )
+        assert np.mean(values) == pytest.approx(truth, rel=0.03)
+        assert sketch < 50 or 0.9 < np.mean(errors) / np.std(values) < 1.2
 
 
 def test_the_estimators_agree_on_the_gradient():

@@ -107,6 +107,12 @@ def test_a_faulty_environment_is_named(fault, message):
     assert "\n" not in str(raised.value)
 
 
+def test_a_failing_spell_is_named():
+    engine, params = engine_and_params(f"{DEVICE_ENVS}:Misspelt")
+    with pytest.raises(UserError, match=r"spell of.*line \d+"):
+        engine.run(Unperturbed(params), SEEDS, KEY)
+
+
 def test_a_reward_that_is_not_finite_can_be_excluded():
     engine, params = engine_and_params(f"{DEVICE_ENVS}:Faulty", args={"fault": "nan"}, on_error="exclude")
     summary = trajectory.summarise(engine.run(Unperturbed(params), [0, 1, 2, 3], KEY)[0])

@@ -21,7 +21,7 @@ from tests.runs import ENVS
 class Stepper:
     def __init__(self, stack, model_folder, algorithm, **changes):
         group = "ppo" if algorithm == "ppo" else "grpo"
-        own = {"group_size": 3, "learning_rate": 1e-3} | changes.pop("own", {})
+        own = {"group_size": 3, "learning_rate": 1e-3, "remat": False} | changes.pop("own", {})
         changes |= {f"{group}.{name}": value for name, value in own.items()}
         self.config = runs.config(model_folder, algorithm=algorithm, **changes)
         self.model = starts.find_model(self.config)
@@ -62,47 +62,55 @@ def test_the_trainer_agrees_with_the_sampler(make, sampling):
         assert 0 < stepper.step().metrics["pg/sampler_gap_max"] < 1e-4
 
 
-def slow_gradient(stepper, episodes, token_loss):
-    """Context by context, with no shared prefix. `token_loss(index of episode, logprobs [A], entropies [A])`."""
-    architecture = stepper.model.architecture
-
-    @jax.jit
-    def log_softmax(params, tokens):
-        cache = decoder.empty_cache(architecture, (1, 1), 128, jnp.float32)
-        hidden, _ = decoder.forward(architecture, decoder.Weights(params), tokens, tokens >= 0, cache)
-        return jax.nn.log_softmax(decoder.logits(architecture, decoder.Weights(params), hidden))[0, 0]
-
-    def loss(params):
-        total = 0.0
-        for index, episode in enumerate(episodes):
-            rows = []
-            for piece in np.split(np.arange(len(episode.tokens)), np.flatnonzero(episode.positions == 0)[1:]):
-                tokens = np.pad(episode.tokens[piece], (0, 128 - len(piece)))[None, None]
-                rows.append(log_softmax(params, tokens)[np.flatnonzero(episode.action_mask[piece]) - 1])
-            rows, actions = jnp.concatenate(rows), episode.tokens[episode.action_mask]
-            total += token_loss(index, rows[np.arange(len(actions)), actions], -(jnp.exp(rows) * rows).sum(-1))
-        return total
-
-    return jax.grad(loss)(stepper.model.weights.load())
+@functools.partial(jax.jit, static_argnums=0)
+def plain_pass(architecture, params, tokens):
+    """Log-probabilities of each next token and entropies, [128] each, for one context with no shared prefix."""
+    cache = decoder.empty_cache(architecture, (1, 1), 128, jnp.float32)
+    hidden, _ = decoder.forward(
+        architecture, decoder.Weights(params), tokens[None, None], tokens[None, None] >= 0, cache
+    )
+    rows = jax.nn.log_softmax(decoder.logits(architecture, decoder.Weights(params), hidden))[0, 0]
+    return rows[jnp.arange(128), jnp.roll(tokens, -1)], -(jnp.exp(rows) * rows).sum(-1)
 
 
-def assert_moved_against(stepper, gradient):
+def slow_gradient(stepper, episodes, token_loss, params=None):
+    """Context by context. `token_loss(index of episode, logprobs [A], entropies [A])` must be a sum over tokens."""
+    params, total = params or stepper.model.weights.load(), collections.defaultdict(float)
+    for index, episode in enumerate(episodes):
+        for piece in np.split(np.arange(len(episode.tokens)), np.flatnonzero(episode.positions == 0)[1:]):
+            tokens, sources = (
+                np.pad(episode.tokens[piece], (0, 128 - len(piece))),
+                np.flatnonzero(episode.action_mask[piece]) - 1,
+            )
+            scores, backward = jax.vjp(functools.partial(plain_pass, stepper.model.architecture, tokens=tokens), params)
+            slopes = np.zeros((2, 128), np.float32)
+            slopes[:, sources] = jax.grad(token_loss, (1, 2))(index, *np.array(scores)[:, sources])
+            for name, gradient in backward(tuple(slopes))[0].items():
+                total[name] += np.asarray(gradient)
+    return total
+
+
+def assert_moved_against(stepper, gradient, start=None):
     assert max(np.abs(tensor).max() for tensor in gradient.values()) > 0.01
-    for name, move in stepper.moved().items():
-        np.testing.assert_allclose(move, -gradient[name], atol=3e-5, rtol=1e-3, err_msg=name)
+    for name, tensor in (start or stepper.model.weights).items():
+        np.testing.assert_allclose(
+            stepper.state.params[name], tensor - gradient[name], atol=3e-5, rtol=1e-5, err_msg=name
+        )
+
+
+def z_scores(episodes):
+    returns = np.array([episode.total_reward for episode in episodes]).reshape(-1, 3)
+    return ((returns - returns.mean(1, keepdims=True)) / (returns.std(1, ddof=1, keepdims=True) + 1e-6)).ravel()
 
 
 @pytest.mark.parametrize(("context", "tokens"), [("dialogue", 1024), ("dialogue", 1), ("fresh", 150)])
 def test_a_grpo_step_is_the_slow_gradient_whatever_the_micro_batches(make, context, tokens):
-    own = ASCENT | {"micro_batch_tokens": tokens, "kl_weight": 0.0}
+    own = ASCENT | {"micro_batch_tokens": tokens, "kl_weight": 0.0, "remat": context == "fresh"}
     stepper = make("grpo", own=own, tasks_per_step=4, env__args={"context": context}, sampling__max_new_tokens=2)
     episodes = stepper.step().episodes
-    returns = np.array([episode.total_reward for episode in episodes]).reshape(4, 3)
     assert len({len(episode.replies) for episode in episodes}) > 1
-    gains = ((returns - returns.mean(1, keepdims=True)) / (returns.std(1, ddof=1, keepdims=True) + 1e-6)).ravel()
-    assert_moved_against(
-        stepper, slow_gradient(stepper, episodes, lambda i, logprobs, _: -gains[i] * logprobs.mean() / 12)
-    )
+    shares = z_scores(episodes) / [episode.action_mask.sum() for episode in episodes] / 12
+    assert_moved_against(stepper, slow_gradient(stepper, episodes, lambda i, logprobs, _: -shares[i] * logprobs.sum()))
 
 
 def test_a_ppo_step_is_the_slow_gradient(make):
@@ -122,12 +130,22 @@ def test_a_ppo_step_is_the_slow_gradient(make):
     assert_moved_against(stepper, slow_gradient(stepper, episodes, token_loss))
 
 
-def test_the_kl_term_holds_the_policy_near_its_start(make):
-    free, held = (
-        make("grpo", own={"kl_weight": weight, "learning_rate": 3e-3, "epochs": 4}) for weight in (1e-6, 10.0)
-    )
-    kl = [[stepper.step().metrics["pg/kl"] for _ in range(5)][-1] for stepper in (free, held)]
-    assert 0 < kl[1] < kl[0] / 5
+def test_the_kl_term_pulls_toward_the_start(make):
+    stepper = make("grpo", own=ASCENT | {"kl_weight": 2.0, "reduction": "token_mean"}, env__args={"horizon": 1})
+    start = dict(stepper.model.weights)
+    now = {name: 1.1 * tensor for name, tensor in start.items()}
+    stepper.state = stepper.state._replace(params=jax.tree.map(jnp.array, now))
+    episodes = stepper.step().episodes
+    gains, tokens = z_scores(episodes), sum(episode.action_mask.sum() for episode in episodes)
+
+    def token_loss(index, logprobs, _):
+        episode = episodes[index]
+        before = jax.nn.log_softmax(tiny.slow_logits(stepper.model.architecture, start, episode.tokens))
+        places = np.flatnonzero(episode.action_mask)
+        difference = np.asarray(before)[places - 1, episode.tokens[places]] - logprobs
+        return (2 * (jnp.exp(difference) - difference - 1) - gains[index] * logprobs).sum() / tokens
+
+    assert_moved_against(stepper, slow_gradient(stepper, episodes, token_loss, now), now)
 
 
 def test_no_reference_is_loaded_at_a_weight_of_0(make, monkeypatch):

@@ -85,6 +85,12 @@ def test_group_advantages(divide):
     assert not found[[1, 3, 4]].any()
 
 
+def test_float32_rewards_that_differ_only_by_rounding_are_tied():
+    tenth, fifth, both = map(float, np.array([0.1, 0.2, 0.3], np.float32))
+    assert tenth + fifth != both
+    assert advantages.has_signal(np.array([[tenth + fifth, both], [0.3, 0.30001]])).tolist() == [False, True]
+
+
 def slow_gae(rewards, values, gamma, lam):
     errors = [r + gamma * after - before for r, before, after in zip(rewards, values, [*values[1:], 0], strict=True)]
     return [sum((gamma * lam) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
