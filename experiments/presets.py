@@ -1,6 +1,7 @@
 """Named configs, and the defaults that each algorithm brings."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from esopt.experiments.config import GROUP_OF
@@ -11,7 +12,7 @@ Settings = Mapping[str, Any]
 class Preset(NamedTuple):
     summary: str
     settings: Settings
-    policy_gradients: Settings = {}  # Fields that all algorithms read, where GRPO and PPO need other values than ES.
+    policy_gradients: Settings = MappingProxyType({})  # Where GRPO and PPO need other run settings than ES.
 
 
 _VARIANTS: Mapping[str, Settings] = {

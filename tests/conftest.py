@@ -12,6 +12,15 @@ from tests import tiny
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_configure(config):
+    """Tiny models spend their time in the compiler, which these flags make three times as quick."""
+    if config.option.markexpr != "peers":
+        flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
+        if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has dropped.
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join(flags).strip()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilation_cache(tmp_path_factory):
     """Tests and the commands that they start compile each program once, and stay out of the user's cache."""

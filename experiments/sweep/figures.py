@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, PercentFormatter
 
 from esopt.experiments import pages
 from esopt.experiments.sweep.results import Results
@@ -25,6 +25,13 @@ def _by_horizon(results: Results, titles: Sequence[str]) -> tuple[Figure, list[A
     for axes in grid:
         axes.set_xticks(range(len(results.horizons)), ["default" if h is None else str(h) for h in results.horizons])
     return figure, grid
+
+
+def _use_log_scale(axes: Axes) -> None:
+    axes.set_yscale("log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.yaxis.set_minor_formatter("")
 
 
 def _finish(results: Results, figure: Figure, grid: Sequence[Axes]) -> str:
@@ -49,7 +56,7 @@ def regime(results: Results) -> str:
     if results.target is None:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     elif any(own.mean > 0 for cell in estimates for own in cell.values()):
-        axes.set_yscale("log")
+        _use_log_scale(axes)
     return _finish(results, figure, [axes])
 
 
@@ -91,5 +98,5 @@ def gradient_variance(results: Results) -> str | None:
             )
     if not axes.containers:
         return None
-    axes.set_yscale("log")
+    _use_log_scale(axes)
     return _finish(results, figure, [axes])

@@ -101,9 +101,10 @@ def test_a_run_learns_and_a_resume_repeats_it(tmp_path, monkeypatch, changes):
 
 @pytest.mark.parametrize("critic", ["head", "separate"])
 def test_the_critic_comes_to_explain_the_returns(tmp_path, critic):
+    """The policy is frozen and all but greedy, so the observation determines the return."""
     settings = {"critic": critic, "learning_rate": 0, "critic_learning_rate": 0.01, "head_learning_rate": 0.2}
     config = runs.small(
-        algorithm="ppo", small__start="flawed", steps=150, **{f"ppo.{k}": v for k, v in settings.items()}
+        algorithm="ppo", sampling__temperature=1e-3, steps=60, **{f"ppo.{k}": v for k, v in settings.items()}
     )
     rows = train(esopt.load_config(config, {"env.horizon": 1}), tmp_path / "run")
     assert rows[1]["pg/explained_variance"] == 0 and rows[-1]["pg/explained_variance"] > 0.8
