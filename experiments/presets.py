@@ -156,5 +156,5 @@ PRESETS = {
         },
         {"steps": 24},
     ),
-    "lock": Preset("A small policy opens a combination lock. As a sweep: what filler turns cost.", _LOCK),
+    "lock": Preset("A small policy trains until a lock pays 0.9. As a sweep: what filler turns cost.", _LOCK),
 }

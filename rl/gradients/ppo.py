@@ -33,15 +33,13 @@ class PPO:
         credit = Credit(advantages.whiten(raw, packed.mask) if config.whiten else raw, values, values + raw, valued)
 
         # If all episodes earn the same, the advantages are only the critic's errors, which whitening would inflate.
-        discounted = np.where(
-            np.isnan(returns_of(groups).ravel()), np.nan, rewards @ config.gamma ** np.arange(rewards.shape[1])
-        )
-        informative = bool(advantages.has_signal(discounted[None])[0])
+        returns = returns_of(groups).reshape(1, -1)
+        discounted = rewards @ config.gamma ** np.arange(rewards.shape[1])
+        (informative,) = advantages.has_signal(np.where(np.isnan(returns), np.nan, discounted))
         if not informative:
-            state = learner.count_tie(state, clock, returns_of(groups))
-        state, metrics = learner.update(
-            state, clock, packed, credit, informative and clock.step >= config.critic_warmup
-        )
+            state = learner.count_tie(state, clock, returns)
+        move_policy = informative and clock.step >= config.critic_warmup
+        state, metrics = learner.update(state, clock, packed, credit, move_policy)
         spread = (values + raw)[valued].var()
         metrics |= {
             "pg/tied_steps": int(state.tied) / (clock.step + 1),
@@ -53,8 +51,6 @@ class PPO:
         """[E, A], before each action token."""
         values = np.zeros(packed.mask.shape)
         for batch in packed.micro_batches(range(groups)):
-            real = batch.places >= 0
-            values.flat[batch.places[real]] = np.asarray(
-                critic.values(self._architecture, state.parts, batch.sequences)
-            )[real]
+            found, real = critic.values(self._architecture, state.parts, batch.sequences), batch.places >= 0
+            values.flat[batch.places[real]] = np.asarray(found)[real]
         return values
