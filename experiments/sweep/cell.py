@@ -1,6 +1,6 @@
 """Runs one cell: the start, the tuning stage, the reported runs and the gradient variance.
 
-As `python -m esopt.experiments.sweep.cell WORKDIR CELL`, it stops when its standard input is closed.
+As `python -m esopt.experiments.sweep.cell WORKDIR CELL start|all`, it stops when its standard input is closed.
 """
 
 import functools
@@ -44,7 +44,7 @@ def record_failure(store: Store, cell: Cell, what: str, cause: str) -> None:
     progress.say(f"{cell.name}, {what}, failed: {cause}")
 
 
-def run(store: Store, cell: Cell) -> None:
+def run(store: Store, cell: Cell, only_start: bool = False) -> None:
     """Does what is not done yet. A failure is recorded, and what does not depend on it goes on."""
 
     def attempt(what: str, path: Path, work: Callable[[], dict[str, Any]]) -> Any:
@@ -54,7 +54,7 @@ def run(store: Store, cell: Cell) -> None:
             record_failure(store, cell, what, _cause(error))
             return None
 
-    if not attempt("the start", store.note(cell, "start"), functools.partial(_describe_start, cell)):
+    if not attempt("the start", store.note(cell, "start"), functools.partial(_describe_start, cell)) or only_start:
         return
     tuning = attempt("tuning", store.note(cell, "tuning"), functools.partial(_tune, store, cell))
     for seed in cell.seeds if tuning else ():
@@ -149,12 +149,12 @@ def _stop_with_parent() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def main(workdir: str, name: str) -> int:
+def main(workdir: str, name: str, stage: str) -> int:
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         store = Store(workdir)
-        run(store, store.cell(name))
+        run(store, store.cell(name), only_start=stage == "start")
     except KeyboardInterrupt:
         return signals.STOPPED_STATUS
     except UserError as error:  # Not even the failure could be written.

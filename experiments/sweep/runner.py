@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from typing import Any
 
 from esopt.experiments import progress, signals
@@ -54,7 +55,17 @@ def sweep(config: Config | str, workdir: str | os.PathLike[str]) -> list[dict[st
 
 def _run_apart(store: Store, cell: Cell) -> None:
     """In a process of its own, so that its memory is its own and a crash costs only this cell."""
-    command = [sys.executable, "-m", cells.__name__, str(store.path), cell.name]
+    imitates = cell.settings.get("small.start", "random") != "random"
+    if imitates and not any(store.path.glob("cells/*/start.json")):
+        _call(store, cell, "start")  # Making the warm start would leave its memory on this cell's bill.
+    status = _call(store, cell, "all")
+    if status or not (cells.is_done(store, cell) or store.note(cell, "failures").exists()):
+        hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
+        cells.record_failure(store, cell, "its process", f"It ended early, with status {status}.{hint}")
+
+
+def _call(store: Store, cell: Cell, stage: str) -> int:
+    command = [sys.executable, "-m", cells.__name__, str(store.path), cell.name, stage]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with (
         signals.stop_requests() as may_continue,
@@ -63,13 +74,8 @@ def _run_apart(store: Store, cell: Cell) -> None:
     ):
         while child.poll() is None:
             may_continue()
-            try:
-                child.wait(_POLL_SECONDS)
-            except subprocess.TimeoutExpired:
-                continue
+            time.sleep(_POLL_SECONDS)
         may_continue()
     if child.returncode in (signals.STOPPED_STATUS, -signal.SIGTERM):
         raise signals.Stopped
-    if child.returncode or not (cells.is_done(store, cell) or store.note(cell, "failures").exists()):
-        hint = " The system may have run out of memory." if child.returncode == -signal.SIGKILL else ""
-        cells.record_failure(store, cell, "its process", f"It ended early, with status {child.returncode}.{hint}")
+    return child.returncode

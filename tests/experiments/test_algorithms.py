@@ -1,5 +1,6 @@
 """Whole runs of every algorithm, with small policies on device environments unless a test says otherwise."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
@@ -152,15 +153,16 @@ def test_warm_starts_imitate_their_demonstrator_and_are_made_once(monkeypatch):
 
 
 @pytest.mark.parametrize(("unit", "amount"), [("episodes", 1300), ("tokens", 2500), ("seconds", 0.5)])
-def test_a_budget_ends_the_run_and_its_schedule(tmp_path, unit, amount):
+def test_a_budget_ends_the_run_and_its_schedule(tmp_path, monkeypatch, unit, amount):
+    steady = {"time/step_seconds": 9.0, "time/work_seconds": 0.048}
+    monkeypatch.setattr(budget, "stopwatch", lambda: contextlib.nullcontext(steady.copy))
     config = runs.small(
         steps=10**6, budget__unit=unit, budget__amount=amount, budget__evaluations=2, es__schedule="cosine"
     )
     rows, (_, total) = train(config, tmp_path), budget.COSTS[unit]
     assert rows[-1][total] * (1 + 1 / rows[-1]["step"]) > amount > rows[-2][total] and "eval/success" in rows[-1]
-    if unit != "seconds":
-        assert rows[-1][total] <= amount and rows[-1]["es/sigma"] == config.es.sigma_end
-        assert [row[total] >= amount / 2 for row in rows[1:] if "eval/success" in row] == [True, True]
+    assert rows[-1][total] <= amount and rows[-1]["es/sigma"] == config.es.sigma_end
+    assert [row[total] >= amount / 2 for row in rows[1:] if "eval/success" in row] == [True, True]
     assert train(config, tmp_path) == rows
 
 

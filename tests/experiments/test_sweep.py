@@ -133,7 +133,11 @@ def test_a_failed_cell_is_reported_and_the_rest_kept(tmp_path, monkeypatch):
 
 
 def test_the_command_outlives_a_crash_and_stops_for_a_signal(tmp_path):
-    arguments = ["sweep", f"--workdir={tmp_path}", *runs.as_flags("lock", runs.SMALL | ALONE | {"sweep.isolate": True})]
+    arguments = [
+        "sweep",
+        f"--workdir={tmp_path}",
+        *runs.as_flags("lock", runs.SMALL | ALONE | {"sweep.isolate": True, "small.start": "clean"}),
+    ]
     crashed = runs.command(*arguments, FRAGILE="crash")
     assert crashed.returncode == 1 and "status -9" in crashed.stderr and "Traceback" not in crashed.stderr
     assert len(table(tmp_path)) == 1
