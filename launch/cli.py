@@ -60,3 +60,4 @@ def _configure_process() -> None:
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     # A deep model takes seconds to compile for each shape. JAX reads this when it is first imported.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folders.cache() / "jax"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")  # A sweep starts many processes.

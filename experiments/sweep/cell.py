@@ -54,7 +54,10 @@ def run(store: Store, cell: Cell, only_start: bool = False) -> None:
             record_failure(store, cell, what, _cause(error))
             return None
 
-    if not attempt("the start", store.note(cell, "start"), functools.partial(_describe_start, cell)) or only_start:
+    if (
+        not attempt("the start", store.note(cell, "start"), functools.partial(_describe_start, store, cell))
+        or only_start
+    ):
         return
     tuning = attempt("tuning", store.note(cell, "tuning"), functools.partial(_tune, store, cell))
     for seed in cell.seeds if tuning else ():
@@ -78,8 +81,11 @@ def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, UserError) else user_code.describe(error)
 
 
-def _describe_start(cell: Cell) -> dict[str, Any]:
-    """Both greedy and sampled, so that a gain from mere sharpening shows."""
+def _describe_start(store: Store, cell: Cell) -> dict[str, Any]:
+    """Both greedy and sampled, so that a gain from mere sharpening shows. A horizon's cells share it."""
+    for other in map(store.cell, store.read_manifest()["cells"]):
+        if other.horizon == cell.horizon and (described := files.read(store.note(other, "start"))):
+            return described
     config = cell.config({})
     on_device = registry.is_on_device(config.env)
     variant = getattr(device_protocol.load(config.env, "eval").env, "variant", None) if on_device else None
