@@ -141,8 +141,8 @@ def _at_horizon(config: Config, horizon: int | None) -> dict[str, Any]:
 def _candidates(method: str, config: Config) -> list[dict[str, Any]]:
     trials, given = config.sweep.trials, config.sweep.candidates.get(method)
     chosen = loading.choices(config)
-    from_preset = given and "sweep.candidates" not in chosen
-    if from_preset and (len(given) < trials or any(chosen.keys() & candidate.keys() for candidate in given)):
+    from_preset = "sweep.candidates" not in chosen
+    if given and from_preset and (len(given) < trials or any(chosen.keys() & candidate.keys() for candidate in given)):
         logging.log_first_n(
             logging.WARNING, "The preset's sweep.candidates do not fit your settings, so only step sizes are tuned.", 1
         )
