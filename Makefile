@@ -11,7 +11,7 @@ install: $(VENV)/.core
 
 quickstart: $(VENV)/.core
 	$(BIN)/esopt train --config=quickstart --workdir="$(WORKDIR)"
-	@echo 'Open $(WORKDIR)/report.html. To export: $(BIN)/esopt export --workdir=$(WORKDIR) --out=$(WORKDIR)-model'
+	@echo 'Open $(WORKDIR)/report.html. To export: $(BIN)/esopt export --workdir=$(WORKDIR) --out=runs/model'
 
 test: $(VENV)/.test
 	$(PYTEST) -n auto --maxprocesses=4 --dist=loadfile

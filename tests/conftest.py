@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 
 import huggingface_hub.constants
 import jax
@@ -7,7 +8,10 @@ import pytest
 
 from esopt.models.config import ModelConfig
 from esopt.models.pretrained import Pretrained
+from esopt.rl.web import browsers
 from tests import tiny
+
+PROGRAMS = {"sandbox": ["bwrap"], "ocr": ["tesseract"], "browser": browsers.PROGRAMS}
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -21,10 +25,19 @@ def quick_compiling():
 
 
 def pytest_configure(config):
+    # Parallel tests and the commands that they start cannot share an accelerator.
+    jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
     if config.option.markexpr == "mesh":
         jax.config.update("jax_num_cpu_devices", 8)
     if config.option.markexpr != "peers":
         os.environ["XLA_FLAGS"] = quick_compiling()
+
+
+def pytest_runtest_setup(item):
+    """In CI nothing is skipped, so a missing program fails its tests."""
+    for need in (need for marker in item.iter_markers("needs") for need in marker.args):
+        if not (os.environ.get("CI") or any(map(shutil.which, PROGRAMS[need]))):
+            pytest.skip(f"{PROGRAMS[need][0]} is not installed")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,7 +12,7 @@ from esopt.rl import workers
 from esopt.rl.config import WebConfig
 
 # The headless shell has no window to draw, and opens a page in a third of the time.
-_PROGRAMS = (
+PROGRAMS = (
     "chromium-headless-shell",
     "chrome-headless-shell",
     "chromium",
@@ -25,7 +25,7 @@ _STARTING_SECONDS = 60  # For a browser and its tasks' imports.
 
 
 def _find_chromium(setting: str | None) -> str:
-    for name in [str(Path(setting).expanduser())] if setting else _PROGRAMS:
+    for name in [str(Path(setting).expanduser())] if setting else PROGRAMS:
         if found := shutil.which(name):
             return found
     raise UserError(

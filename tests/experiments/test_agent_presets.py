@@ -13,6 +13,7 @@ from tests import agent_tasks, runs, tiny
 
 
 @pytest.mark.parametrize(("preset", "algorithm"), [("math", "ppo"), ("docvqa", "grpo"), ("miniwob", "es")])
+@pytest.mark.needs("sandbox", "ocr", "browser")
 def test_a_step(tmp_path, model_folder, preset, algorithm):
     own = {"math": agent_tasks.write_sums, "docvqa": agent_tasks.write_pages}.get(preset, lambda _: {})(tmp_path)
     small = {

@@ -129,7 +129,7 @@ def test_an_outage_loses_nothing(server, tmp_path, learner):
     assert runs.metrics(tmp_path / "run") == runs.metrics(tmp_path / "unbroken")
     for name in ("playbook.md", "traces.jsonl"):
         assert (tmp_path / "run" / name).read_text() == (tmp_path / "unbroken" / name).read_text()
-    with pytest.raises(esopt.UserError, match="unless you name it"):
+    with pytest.raises(esopt.UserError, match="unless you give"):
         esopt.evaluate(workdir=tmp_path / "run")
     named = inference.evaluation_config(None, tmp_path / "run", {"writer.url": server.url})
     assert esopt.evaluate(named, tmp_path / "run")["eval/success"] == rows[-1]["eval/success"]
@@ -181,13 +181,13 @@ def test_a_local_agent_follows_the_playbook_and_its_weights_are_not_saved(server
     settings = server.settings | {"writer.plays": False, "model.name": model_folder, "eval_sampling.temperature": 1.0}
     rows = train("combee", tmp_path / "run", settings, steps=1, transcripts=64)
     assert rows[-1]["combee/lessons"] > 5 and not list(tmp_path.glob("run/checkpoints/1/params"))
-    replies = [episode["turns"][0]["reply"] for episode in jsonl.read(tmp_path / "run/transcripts.jsonl")]
+    replies = [episode["turns"][0]["reply"] for episode in jsonl.read(tmp_path / "run/episodes.jsonl")]
     assert replies[:64] != replies[64:]
     scores = {name: value for name, value in rows[-1].items() if name.startswith("eval/")}
     assert esopt.evaluate(workdir=tmp_path / "run") == scores
     plain = {"algorithm": "es", "model.name": model_folder, "eval_sampling.temperature": 1.0, "transcripts": 64}
     train("combee", tmp_path / "es", plain, env__prompt_file=tmp_path / "run/playbook.md", steps=0, eval_tasks=64)
-    assert [episode["turns"][0]["reply"] for episode in jsonl.read(tmp_path / "es/transcripts.jsonl")] == replies[64:]
+    assert [episode["turns"][0]["reply"] for episode in jsonl.read(tmp_path / "es/episodes.jsonl")] == replies[64:]
 
 
 def test_an_endpoint_plays_a_dialogue(server, tmp_path):

@@ -64,6 +64,7 @@ def test_the_rewards_of_the_paper():
     assert eoh.sampling_rewards([None, None]) == [0, 0]
 
 
+@pytest.mark.needs("sandbox")
 def test_a_search_goes_on_whatever_is_written(tmp_path):
     broken = ["while True: pass", "return 1 / 0", "return 'Paris'", "return current_node", "import os; os._exit(0)"]
     replies = [*map(TSP().program, broken), "No.", completion(program(0), "length"), Raw(400), program(-9)]
@@ -89,6 +90,7 @@ def test_a_search_goes_on_whatever_is_written(tmp_path):
     assert f"{-rows[-1]['compare/baseline/reward']:.4f}" in esopt.report(tmp_path).read_text()
 
 
+@pytest.mark.needs("sandbox")
 def test_seed_programs(tmp_path):
     (tmp_path / "mine.py").write_text(f"# é\n{program(0.3)}".replace("\n", "\r\n"), encoding="utf-16")
     (tmp_path / "bad.py").write_text("def other(): pass")
@@ -110,6 +112,7 @@ def test_seed_programs(tmp_path):
     ("method", "steps", "updated"),
     [("eoh", 5, [False, False, False, True, False]), ("sampling", 3, [True, True, False])],
 )
+@pytest.mark.needs("sandbox")
 def test_es_trains_the_writer_and_resumes(tmp_path, monkeypatch, method, steps, updated):
     # The tiny model writes noise, so that is read as the constant of a program.
     monkeypatch.setattr(

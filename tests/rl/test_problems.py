@@ -31,6 +31,7 @@ def shortest_tour(points):
 
 
 @pytest.mark.parametrize("name", registry.problems().split(", "))
+@pytest.mark.needs("sandbox")
 def test_the_baseline_beats_the_trivial_program_and_nonsense_is_invalid(judge, name):
     task = registry.factory(EnvConfig(name=name, horizon=None if name == "admissible_set" else 40), "eval")()
     nonsense = ("return None", "return float('nan')", "return [[1, 2]]", "return '1'")
@@ -40,6 +41,7 @@ def test_the_baseline_beats_the_trivial_program_and_nonsense_is_invalid(judge, n
     assert judge(task, f"print('noise' * 10**6); {task.baseline}", seeds=[0])[0].objectives == baseline.objectives[:1]
 
 
+@pytest.mark.needs("sandbox")
 def test_nearest_neighbour_against_a_plain_loop(judge):
     def nearest_neighbour(points):
         tour = [0]
@@ -52,6 +54,7 @@ def test_nearest_neighbour_against_a_plain_loop(judge):
     np.testing.assert_allclose(verdict.objectives, [nearest_neighbour(task.instance(seed)) for seed in range(70)])
 
 
+@pytest.mark.needs("sandbox")
 def test_an_exhaustive_program_finds_the_optimum_of_brute_force(judge):
     tsp, knapsack = constructive.TSP(horizon=7), constructive.Knapsack(horizon=9)
     best_city = """import itertools

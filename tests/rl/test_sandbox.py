@@ -13,12 +13,14 @@ def sandbox():
     return Sandbox(SandboxConfig(memory_mb=512, processes=8, output_kb=64))
 
 
+@pytest.mark.needs("sandbox")
 def test_a_program_gets_its_input_and_numpy(sandbox):
     source = "import sys, numpy, scipy.spatial; print(numpy.square(int(sys.stdin.read())))"
     assert sandbox.python(source, b"12") == (b"144\n", None)
 
 
 @pytest.mark.parametrize("disabled", [False, True])
+@pytest.mark.needs("sandbox")
 def test_only_the_opt_out_sees_the_users_files_and_network(tmp_path, monkeypatch, disabled):
     monkeypatch.setenv("MY_TOKEN", "marker-in-the-environment")
     (tmp_path / "notes.txt").write_text("mine")
@@ -36,6 +38,7 @@ def test_only_the_opt_out_sees_the_users_files_and_network(tmp_path, monkeypatch
     assert b"PATH" in environment and b"marker" not in environment
 
 
+@pytest.mark.needs("sandbox")
 def test_no_process_inside_has_the_users_environment_and_nothing_stays(sandbox, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "marker-in-the-environment")
     source = """
@@ -65,11 +68,13 @@ SLEEPERS = "import os, time\nfor _ in range({}):\n    if not os.fork():\n       
     ],
     ids=range(7),
 )
+@pytest.mark.needs("sandbox")
 def test_limits(sandbox, source, cause):
     assert any(each in sandbox.python(source).failure for each in cause.split("|"))
 
 
 @pytest.mark.parametrize("source", ["while True: pass", SLEEPERS.format(2, "os.setsid(); os.closerange(0, 3)")])
+@pytest.mark.needs("sandbox")
 def test_time_runs_out_and_no_process_is_left(sandbox, source):
     started, earlier = set(), set(psutil.Process().children(recursive=True))
 

@@ -36,6 +36,7 @@ def test_calls(reply, command):
 
 
 @pytest.mark.parametrize("disabled", [False, True])
+@pytest.mark.needs("sandbox")
 def test_a_shell_keeps_its_own_folder_and_survives_its_limits(disabled):
     sandbox = Sandbox(SandboxConfig(seconds=2, output_kb=16, disabled=disabled))
     shell, other = Shell(sandbox, {"given": b"a"}), Shell(sandbox, {})
@@ -49,6 +50,7 @@ def test_a_shell_keeps_its_own_folder_and_survives_its_limits(disabled):
     assert (shell.run("cat d/x"), other.run("ls -A")) == ("a", "")
 
 
+@pytest.mark.needs("sandbox")
 def test_math_through_the_real_tool(tmp_path):
     with player("math", agent_tasks.write_sums(tmp_path)) as env:
         for sign, reward in [("", 1), ("1", 0)]:
@@ -64,6 +66,7 @@ def test_math_through_the_real_tool(tmp_path):
         assert len(long) < 6100 and long.startswith("Observation:\n1\n") and long.endswith("10000")
 
 
+@pytest.mark.needs("sandbox", "ocr")
 def test_docvqa_through_tesseract(tmp_path):
     with player("docvqa", settings := agent_tasks.write_pages(tmp_path)) as env:
         for seed, change, reward in [(0, str, 1), (1, str, 1), (0, lambda _: "Paris", 0)]:
@@ -79,7 +82,7 @@ def test_qa(tmp_path):
     with player("qa", agent_tasks.write_sums(tmp_path)) as env:
         for offset, reward in [(0, 1), (1, 0)]:
             assert env.step(f"Answer: {7 * int(env.reset(3).split()[2]) + offset}.\n")[1:3] == (reward, True)
-    with pytest.raises(esopt.UserError, match=r"needs a file of tasks\. Give --config\.env\.train_file"):
+    with pytest.raises(esopt.UserError, match=r"qa could not start: There is no file .* --config\.env\.train_file"):
         esopt.train("qa", tmp_path / "run")
 
 
