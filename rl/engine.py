@@ -73,7 +73,8 @@ def exclusion(config: EnvConfig, seed: int, cause: str) -> str:
     message = f"The environment {config.name}, on the task with seed {seed}, {cause}."
     if config.on_error == "raise":
         raise UserError(
-            f"{message} Correct the environment, or leave such episodes out with --config.env.on_error=exclude."
+            f"{message} Correct the environment or, if this is rare, leave such episodes out with "
+            "--config.env.on_error=exclude."
         )
     return message
 

@@ -16,6 +16,11 @@ from esopt.models.errors import UserError
 _LEAVING_SECONDS = 3
 
 
+def child_environment() -> dict[str, str]:
+    """For a Python process that must import what this one can."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
 class Failed(Exception):
     """The call raised, and the process lives on."""
 
@@ -54,7 +59,7 @@ class Worker:
                 self._command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env=os.environ | self._environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=child_environment() | self._environment,
                 start_new_session=True,  # Ctrl-C is for the run, which then ends its helpers.
             )
         process = self._process

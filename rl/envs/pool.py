@@ -31,6 +31,7 @@ _CLOSE_SECONDS = 5.0
 
 class Failure(NamedTuple):
     cause: str  # Completes the sentence "The environment ...".
+    message: str | None = None  # The environment's own words, if it raised a UserError.
 
 
 class _Worker:
@@ -102,7 +103,8 @@ class EnvPool:
         first_slot = (0, 0)
         rules = self._run({first_slot: Rules.of})[first_slot]
         if isinstance(rules, Failure):
-            raise UserError(f"The environment {self.config.name} could not start: it {rules.cause}.")
+            reason = rules.message or f"it {rules.cause}"
+            raise UserError(f"The environment {self.config.name} could not start: {reason}.")
         return dataclasses.replace(rules, max_turns=self.config.max_turns or rules.max_turns)
 
     def _run(self, jobs: Mapping[Slot, Callable[[TextEnv], T]]) -> dict[Slot, T | Failure]:
@@ -128,6 +130,7 @@ class EnvPool:
         return {slot: results[slot] for slot in jobs if slot in results}
 
     def _collect(self, slot: Hashable, future: concurrent.futures.Future) -> Any:
+        message = None
         if not future.done():
             self._workers[slot].interrupt()
             cause = f"did not answer within {self.config.timeout:g} seconds (env.timeout)"
@@ -136,8 +139,9 @@ class EnvPool:
         elif isinstance(error, protocol.ProtocolError):
             cause = str(error)
         elif isinstance(error, UserError):
-            cause = f"reported: {str(error).rstrip('.')}"
+            message = str(error).rstrip(".")
+            cause = f"reported: {message}"
         else:
             cause = f"raised {user_code.describe(error)}"
         self._workers.pop(slot).retire()
-        return Failure(cause)
+        return Failure(cause, message)

@@ -50,8 +50,8 @@ def factory(config: EnvConfig, split: Split) -> functools.partial:
     built_in, tool = config.name.lower() in BUILT_IN, TOOL_OF.get(config.name.lower())
     if not built_in and ":" not in config.name:
         raise UserError(
-            f"Unknown environment {config.name!r}.{did_you_mean(config.name, BUILT_IN)} Set env.name to "
-            f"{', '.join(BUILT_IN)}, or to your own as path/to/file.py:Factory or module:Factory."
+            f"Unknown environment {config.name!r}.{did_you_mean(config.name, BUILT_IN)} Set env.name to your own, as "
+            f"path/to/file.py:Factory or module:Factory, or to one of {', '.join(BUILT_IN)}."
         )
     make = user_code.load(address(config))
     wanted = inspect.signature(make).parameters if built_in else ()

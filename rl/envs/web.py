@@ -70,9 +70,9 @@ class WebEnv:
         self._done.append(action)
         refusal = f" (failed: {result['refusal']})" if result["refusal"] else ""
         self._history.append(f"{action}{refusal}" if action else "(a reply with no action)")
-        reward, truncated = result["reward"], is_over and not (exits or result["reward"])
-        observation = "" if result["done"] else self._prompt()
-        return observation, reward, result["done"] and not truncated, truncated, {"success": reward >= 1}
+        reward, terminated = result["reward"], result["ended"] or exits
+        observation = "" if terminated or is_over else self._prompt()
+        return observation, reward, terminated, is_over and not terminated, {"success": reward >= 1}
 
     def close(self) -> None:
         self._web.release(self._tab)

@@ -28,12 +28,11 @@ class GRPO:
     def step(self, state: GradientState, clock: Clock, play: Play) -> tuple[GradientState, StepReport]:
         config, learner, teacher = self._config, self._learner, self._learner.teacher
         played = learner.play(state, play)
-        tasks, draws = len(played), 1
-        while draws < config.max_draws and teacher.informative(played).sum() < tasks:
-            played += learner.play(state, play, draws)
-            draws += 1
+        informative, tasks, draws = teacher.informative(played), len(played), 1
+        while draws < config.max_draws and len(informative) < tasks:
+            more = learner.play(state, play, draws)
+            played, informative, draws = played + more, informative + teacher.informative(more), draws + 1
 
-        informative = list(itertools.compress(played, teacher.informative(played)))
         groups = informative[:tasks] if informative and config.max_draws > 1 else played[:tasks]
         lesson, returns = teacher.lesson(groups, played, tasks), returns_of(groups)
         by_episode = advantages.group_advantages(returns, config.advantage == "zscore").reshape(-1, 1)

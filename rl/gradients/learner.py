@@ -111,7 +111,8 @@ class Learner:
         logging.log_first_n(
             logging.WARNING,
             "Step %d left the policy as it was: the rewards were tied (mean %.4g), so no action is better than "
-            "another. If pg/tied_steps stays high, raise sampling.temperature or give partial rewards.",
+            "another. If pg/tied_steps stays high and the task is unsolved, raise sampling.temperature or give "
+            "partial rewards.",
             3,
             clock.step + 1,
             np.nanmean(returns),

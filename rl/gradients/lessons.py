@@ -69,9 +69,10 @@ class Teacher:
     architecture: Architecture
     buckets: int  # Sizes per doubling that lengths are padded to, each a compilation.
 
-    def informative(self, groups: Groups) -> np.ndarray:
-        """[B]: whether a group's rollouts differ in their rewards or, for SkillGate, in how well they chose."""
-        return advantages.has_signal(returns_of(groups)) | self._choices_differ(groups)
+    def informative(self, groups: Groups) -> Groups:
+        """Those whose rollouts differ in their rewards or, for SkillGate, in how well they chose."""
+        differ = advantages.has_signal(returns_of(groups)) | self._choices_differ(groups)
+        return list(itertools.compress(groups, differ))
 
     def _choices_differ(self, groups: Groups) -> np.ndarray:
         gate = self.add_ons.skillgate

@@ -33,8 +33,7 @@ def load(config: EnvConfig, split: str, image_column: str | None = None) -> Spli
     path = config.train_file if split == "train" else config.eval_file or config.train_file
     if path is None:
         raise UserError(
-            f"{config.name} needs a file of tasks. Give --config.env.train_file=FILE; `esopt data FILE` shows how it "
-            "is read."
+            "There is no file of tasks. Give --config.env.train_file=FILE; `esopt data FILE` shows how it is read."
         )
     columns, file = Columns(config.question_column, config.answer_column, image_column), Path(path).expanduser()
     return _load(file, columns, split == "train", config.eval_file is None, records.version(file))

@@ -27,7 +27,7 @@ _RESULT = "() => window.esoptBegun ? (WOB_DONE_GLOBAL ? WOB_RAW_REWARD_GLOBAL : 
 
 class Verdict(NamedTuple):
     reward: float
-    done: bool
+    ended: bool  # By the task, as opposed to a limit on turns.
 
 
 def miniwob_pages() -> Path:
@@ -70,7 +70,7 @@ class MiniWoBTask:
 
     def verdict(self, tab: Tab, is_last: bool, answer: str | None) -> Verdict:
         reward = tab.page.evaluate(_RESULT)
-        return Verdict(max(reward or 0, 0), is_last or reward is not None)
+        return Verdict(max(reward or 0, 0), reward is not None)
 
     def end(self) -> None:
         pass
@@ -111,7 +111,7 @@ class BrowserGymTask:
         reward = float(self._task.validate(tab.page, [{"role": "user", "message": self._goal}, *said])[0])
         if not reward >= 0:
             raise RuntimeError(f"the task's judge failed, and gave {reward}")
-        return Verdict(reward, True)
+        return Verdict(reward, reward > 0)
 
     def end(self) -> None:
         self._task.teardown()

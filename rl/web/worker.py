@@ -81,11 +81,12 @@ class Host:
         if not tab.settle(task.pause):
             refusal = "that leads nowhere, or outside the allowed sites"
         answer = wanted.text if wanted and wanted.name == "exit" else None
-        reward, done = task.verdict(tab, is_last, answer)
+        reward, ended = task.verdict(tab, is_last, answer)
+        done = ended or is_last
         page = "" if done else tab.text(task.ignored)
         if done and not task.reuses_tab:
             self._close(number)
-        return {"page": page, "refusal": refusal, "reward": reward, "done": done}
+        return {"page": page, "refusal": refusal, "reward": reward, "ended": ended}
 
     def _launch(self, hosts: Sequence[str]) -> None:
         if self._browser is not None and self._browser.is_connected():

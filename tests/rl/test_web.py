@@ -41,6 +41,7 @@ def browsers():
     return found
 
 
+@pytest.mark.needs("browser")
 def test_miniwob_in_a_real_browser_that_may_crash_and_is_cleaned_up():
     settings = {"env.args": {"tasks": ["click-button", "enter-text"]}, "env.max_turns": 4, "web.browsers": 1}
     with player("miniwob", settings) as env:
@@ -60,6 +61,9 @@ def test_miniwob_in_a_real_browser_that_may_crash_and_is_cleaned_up():
             assert env.step(f"click {id_of(page, '>Submit')}")[1:3] == (reward, True)
         env.reset(1)
         assert [env.step("Hm.").truncated for _ in range(4)] == [False, False, False, True]
+        page = env.reset(1)
+        replies = ["Hm."] * 3 + [f"click {id_of(page, '>Submit')}"]
+        assert [env.step(reply) for reply in replies][-1][1:4] == (0, True, False)
         started = browsers()
     _, alive = psutil.wait_procs(started, timeout=10)
     assert started and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
@@ -73,6 +77,7 @@ def site(tmp_path_factory):
             yield env, other, settings
 
 
+@pytest.mark.needs("browser")
 def test_a_browsergym_task_is_scored_by_its_own_judge(site):
     env, *_ = site
     assert env.pool.rules.task_keys == {"webarena.0"}
@@ -83,6 +88,7 @@ def test_a_browsergym_task_is_scored_by_its_own_judge(site):
         assert env.step(f"exit {found.split()[1]}")[1:3] == (reward, True)
 
 
+@pytest.mark.needs("browser")
 def test_the_other_actions(site):
     env, *_ = site
     page = env.reset()
@@ -106,6 +112,7 @@ def test_the_other_actions(site):
     assert [env.step("scroll up").truncated for _ in range(5)] == [False] * 4 + [True]
 
 
+@pytest.mark.needs("browser")
 def test_only_the_named_hosts_are_visited(site):
     env, other, settings = site
     for link in (">Partner", ">Moved"):
@@ -116,6 +123,7 @@ def test_only_the_named_hosts_are_visited(site):
         assert "Add its host to --config.web.hosts" in misled.reset().cause
 
 
+@pytest.mark.needs("browser")
 def test_an_outage_or_a_failed_judge_is_not_scored(site):
     env, *_ = site
     failure = env.step(f"click {id_of(env.reset(), '>Offers')}")
@@ -134,6 +142,7 @@ def test_an_outage_or_a_failed_judge_is_not_scored(site):
         ("webarena", {"web.hosts": "http://a/"}, "HOST or HOST:PORT"),
     ],
 )
+@pytest.mark.needs("browser")
 def test_mistakes(preset, settings, message):
     with pytest.raises(esopt.UserError, match=message):
         esopt.evaluate(esopt.load_config(preset, settings))
