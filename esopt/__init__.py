@@ -51,12 +51,12 @@ if TYPE_CHECKING:
     from esopt.experiments.training import train
     from esopt.models.errors import UserError
     from esopt.pytrees import ES
+else:  # Hidden from type checkers, which would let it excuse any misspelt name.
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'esopt' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"esopt.{_MODULES[name]}"), name)
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'esopt' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"esopt.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -39,7 +39,7 @@ class ESConfig(Options):
         if self.antithetic and self.population % 2:
             raise UserError(
                 f"population must be even, since antithetic members come in pairs; not {self.population}. "
-                f"Use {self.population - 1} or {self.population + 1}, or set es.antithetic to false."
+                f"Use {self.population - 1} or {self.population + 1}, or turn antithetic off."
             )
         if self.optimizer_args and not self.optimizer:
             raise UserError("optimizer_args has no optimiser to go to. Set es.optimizer, for example to sgd.")

@@ -37,6 +37,7 @@ class ES:
         shaping: str = "zscore",
         seed: int = 0,
     ) -> None:
+        population = population.item() if isinstance(population, np.integer) else population
         self._config = ESConfig(population=population, antithetic=antithetic, shaping=shaping, rank=0)
         self._optimizer, self._sigma, self._seed = optimizer, sigma, seed
 

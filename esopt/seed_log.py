@@ -13,7 +13,7 @@ import numpy as np
 from esopt.config import ESConfig
 from esopt.models.config import ModelConfig
 from esopt.models.decoder import Params
-from esopt.models.errors import UserError
+from esopt.models.errors import UserError, check_known_fields
 from esopt.models.export import Source
 from esopt.models.pretrained import Pretrained
 from esopt.rl.seeds import GENERATOR
@@ -45,6 +45,19 @@ def record(
     return row if calibration is None else row | {"calibration": calibration}
 
 
+def check_format(head: Mapping[str, Any], source: str) -> None:
+    if head.get("format") != FORMAT:
+        raise UserError(f"{source} is not a seed log: its first line does not name the format {FORMAT}.")
+    if head.get("version") != VERSION or head.get("generator") != GENERATOR:
+        raise UserError(
+            f"{source} has version {head.get('version')} and generator {head.get('generator')}; this release "
+            f"reads version {VERSION} with {GENERATOR}. Upgrade esopt-jax."
+        )
+    for group, options in (("es", ESConfig), ("model", ModelConfig)):
+        if isinstance(head.get(group), dict):
+            check_known_fields(head[group], (field.name for field in dataclasses.fields(options)), source)
+
+
 @dataclasses.dataclass(frozen=True)
 class SeedLog:
     model: ModelConfig
@@ -58,13 +71,7 @@ class SeedLog:
     @classmethod
     def parse(cls, rows: Sequence[Mapping[str, Any]], source: str) -> "SeedLog":
         head = rows[0] if rows else {}
-        if head.get("format") != FORMAT:
-            raise UserError(f"{source} is not a seed log: its first line does not name the format {FORMAT}.")
-        if head.get("version") != VERSION or head.get("generator") != GENERATOR:
-            raise UserError(
-                f"{source} has version {head.get('version')} and generator {head.get('generator')}; this release "
-                f"reads version {VERSION} with {GENERATOR}. Upgrade esopt-jax."
-            )
+        check_format(head, source)
         place = "its header"
         try:
             scales = {name: float(scale) for name, scale in head["scales"].items()}

@@ -86,7 +86,7 @@ class EvolutionStrategy:
             logging.log_first_n(
                 logging.WARNING,
                 "Step %d made no update: the rewards were tied (mean %.4g), so no direction is better than "
-                "another. If es/tied_populations stays high, raise σ or give partial rewards.",
+                "another. If es/tied_populations stays high and the task is unsolved, raise σ or give partial rewards.",
                 3,
                 generation + 1,
                 np.nanmean(fitness),

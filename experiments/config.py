@@ -40,6 +40,7 @@ class Origin(NamedTuple):
     preset: str | None = None
     algorithm: str = "es"  # Whose defaults it holds.
     chosen: frozenset[str] = frozenset()  # The fields that the user has set.
+    run: str | None = None  # The `config.json` that it is from, which does not tell choices from defaults.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,6 +123,12 @@ def named_code(config: Config) -> list[tuple[str, str]]:
     """(field, address) of the user's own environment and checker."""
     settings = run_settings(config)
     return [(name, settings[name]) for name in ("env.name", "env.checker") if ":" in (settings.get(name) or "")]
+
+
+def named_code_files(config: Config) -> list[tuple[str, str, str]]:
+    """(field, path, name in that file) of the `named_code` that is in a file rather than a module."""
+    split = ((field, address.rpartition(":")) for field, address in named_code(config))
+    return [(field, source, name) for field, (source, _, name) in split if source.endswith(".py")]
 
 
 def collapse_every(config: Config) -> int:

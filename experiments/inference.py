@@ -3,14 +3,27 @@
 import dataclasses
 import math
 import os
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from esopt.experiments import checkpoints, combinations, engines, exporting, manifest, meshes, starts, startup
-from esopt.experiments.config import PROMPT_LEARNERS, Config, changes_weights, needs_model
-from esopt.experiments.loading import load_config
+from esopt.experiments import (
+    checkpoints,
+    combinations,
+    engines,
+    exporting,
+    manifest,
+    memory,
+    meshes,
+    resuming,
+    starts,
+    startup,
+)
+from esopt.experiments.config import PROMPT_LEARNERS, Config, changes_weights, named_code_files, needs_model
+from esopt.experiments.loading import ConfigSource, load_config
+from esopt.experiments.stored import settings_to_reuse
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts, teams
 from esopt.models.config import MeshConfig, ModelConfig, SamplingConfig
@@ -18,34 +31,37 @@ from esopt.models.decoder import Weights
 from esopt.models.errors import UserError
 from esopt.models.generation import Batch, Sampler
 from esopt.models.pretrained import Pretrained
-from esopt.prompts.config import WriterConfig
 from esopt.prompts.remote_engine import RemoteEngine
 from esopt.rl.envs import registry
 from esopt.rl.program_engine import ProgramEngine
 
 
 def evaluation_config(
-    config: Config | str | None, workdir: str | os.PathLike[str] | None, overrides: dict[str, Any]
+    config: ConfigSource | None, workdir: str | os.PathLike[str] | None, overrides: dict[str, Any]
 ) -> Config:
     if config is not None:
         return load_config(config, overrides)
     if workdir is None:
         raise UserError("An evaluation needs --config, --workdir or both.")
-    stored = manifest.stored_config(manifest.read(Workdir(workdir)))
-    # As many devices share the weights as did in training, as far as this machine has them.
-    mesh = MeshConfig(model=math.gcd(stored.mesh.model, jax.device_count()))
-    # Whoever trained it cannot decide for this machine to do without the sandbox, or where which key is sent.
-    if stored.writer.plays and "writer.url" not in overrides:
+    own = load_config(Config(), settings_to_reuse(manifest.read(Workdir(workdir))))
+    if own.writer.plays and "writer.url" not in overrides:
         raise UserError(
-            f"The agent of that run was the endpoint {stored.writer.url}. None is contacted unless you name it: give "
-            "--config.writer.url, or the run's --config."
+            f"The agent of that run was the endpoint {own.writer.url}. None is contacted unless you give "
+            "--config.writer.url."
         )
-    sandbox = dataclasses.replace(stored.sandbox, disabled=False)
-    writer = dataclasses.replace(stored.writer, key_variable=WriterConfig().key_variable)
-    return load_config(dataclasses.replace(stored, mesh=mesh, sandbox=sandbox, writer=writer), overrides)
+    for name, file, function in named_code_files(own):
+        if name not in overrides and not Path(file).expanduser().exists():
+            raise UserError(
+                f"That run's {name} is {file}:{function}, and there is no such file from {Path.cwd()}. Go to the "
+                f"folder where training began, or give --config.{name}."
+            )
+    # As many devices share the weights as did in training, as far as this machine has them.
+    mesh = MeshConfig(model=math.gcd(own.mesh.model, jax.device_count()))
+    return load_config(dataclasses.replace(own, mesh=mesh), overrides)
 
 
-def evaluate(config: Config | str | None = None, workdir: str | os.PathLike[str] | None = None) -> dict[str, float]:
+@memory.freed_on_failure
+def evaluate(config: ConfigSource | None = None, workdir: str | os.PathLike[str] | None = None) -> dict[str, float]:
     """The `eval/` metrics of the config's model or, given a `workdir`, of that run's newest checkpoint.
 
     Without a `config`, the run's own is used.
@@ -68,7 +84,7 @@ def _evaluate(config: Config) -> dict[str, float]:
 def _evaluate_run(config: Config, workdir: Workdir) -> dict[str, float]:
     """A prompt learner's document is the checkpoint's, unless env.prompt_file now names another."""
     stored = manifest.read(workdir)
-    manifest.note_evaluation_changes(stored, config)
+    resuming.note_evaluation_changes(stored, config)
     own, step, document = manifest.stored_config(stored), exporting.checkpoint_step(workdir), None
     if (own.algorithm == "eoh") != registry.is_problem(config.env):
         raise UserError(f"The run in {workdir.path} cannot be evaluated on {config.env.name}. Leave out --config.")

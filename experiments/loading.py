@@ -5,23 +5,31 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from esopt.experiments import presets
+from esopt.experiments import presets, stored
 from esopt.experiments.config import Config, Origin, as_dict
 from esopt.experiments.overrides import override
 from esopt.models.errors import UserError, did_you_mean
 from esopt.rl import user_code
 
+ConfigSource = Config | str | os.PathLike[str]
 
-def load_config(source: str | os.PathLike[str] | Config, overrides: Mapping[str, Any] | None = None) -> Config:
-    """A preset, a `.py` file that defines `get_config()`, or a Config, changed by dotted names.
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """A preset, a `.py` file that defines `get_config()`, a run's `config.json`, or a Config, changed by dotted names.
 
     For example `load_config("quickstart", {"es.population": 32})`. A change of `algorithm` brings that algorithm's
     defaults, under whatever was chosen before.
     """
-    base = source if isinstance(source, Config) else _find(os.fspath(source))
+    base = source if isinstance(source, Config) else _find(os.fspath(source), overrides or {})
     chosen = choices(base) | dict(overrides or {})
     algorithm = override(Config(), {"algorithm": chosen.get("algorithm", base.algorithm)}).algorithm
-    return _resolve(base._origin.preset, algorithm, chosen)
+    origin = base._origin
+    if origin.run and algorithm != origin.algorithm:
+        raise UserError(
+            f"{origin.run} holds the settings of {origin.algorithm}, which would hide the defaults of {algorithm}. "
+            "For another algorithm, start from a preset or a .py file."
+        )
+    return _resolve(origin.preset, algorithm, chosen, origin.run)
 
 
 def choices(config: Config) -> dict[str, Any]:
@@ -31,22 +39,43 @@ def choices(config: Config) -> dict[str, Any]:
     return {name: value for name, value in as_dict(config).items() if name in origin.chosen or value != defaults[name]}
 
 
-def _resolve(preset: str | None, algorithm: str, chosen: Mapping[str, Any]) -> Config:
+def _resolve(preset: str | None, algorithm: str, chosen: Mapping[str, Any], run: str | None = None) -> Config:
     defaults = presets.defaults(preset, algorithm)
     if "env.name" in chosen and str(chosen["env.name"]).lower() != defaults.get("env.name"):
         defaults = {name: value for name, value in defaults.items() if not name.startswith("env.")}
     config = override(Config(), {**defaults, **chosen, "algorithm": algorithm})
-    return dataclasses.replace(config, _origin=Origin(preset, algorithm, frozenset(chosen)))
+    return dataclasses.replace(config, _origin=Origin(preset, algorithm, frozenset(chosen), run))
 
 
-def _find(source: str) -> Config:
+def is_file(source: str) -> bool:
+    return source.endswith(".py") or source.lower().endswith(".json")
+
+
+def _find(source: str, overrides: Mapping[str, Any]) -> Config:
     if source.lower() in presets.PRESETS:
         return _resolve(source.lower(), presets.PRESETS[source.lower()].algorithm, {})
-    if not source.endswith(".py"):
+    if not is_file(source):
         raise UserError(
-            f"Unknown preset {source!r}.{did_you_mean(source, presets.PRESETS)} "
-            f"Set --config to one of {', '.join(presets.PRESETS)}, or to a .py file that defines get_config()."
+            f"Unknown preset {source!r}.{did_you_mean(source, presets.PRESETS)} Set --config to a .py file that "
+            f"defines get_config(), to a run's config.json, or to one of {', '.join(presets.PRESETS)}."
         )
+    return _from_python(source) if source.endswith(".py") else _from_run(source, overrides)
+
+
+def _from_run(source: str, overrides: Mapping[str, Any]) -> Config:
+    from esopt.experiments import storage  # Slow to import, and `esopt --help` comes through this module.
+
+    remedy = "For settings of your own, write a .py file that defines get_config()."
+    manifest = stored.read_manifest(storage.locate(source), remedy)
+    settings = stored.settings_to_reuse(manifest)
+    if (url := settings.get("writer.url")) and "writer.url" not in overrides:
+        raise UserError(f"{source} names the endpoint {url}. None is contacted unless you give --config.writer.url.")
+    if manifest.get("model_revision") and "model.name" not in overrides:
+        settings["model.revision"] = manifest["model_revision"]
+    return _resolve(None, override(Config(), settings).algorithm, settings, source)
+
+
+def _from_python(source: str) -> Config:
     get_config = user_code.load(f"{source}:get_config")
     with user_code.running(source):
         config = get_config()

@@ -1,14 +1,23 @@
-"""The peak memory of this process."""
+"""Measures the peak memory of this process, and frees what a failure would keep."""
 
 import contextlib
+import functools
 import gc
 import re
 import resource
+import sys
+import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 import jax
 
+from esopt.models.errors import UserError
 from esopt.rl import machine
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _STATUS = Path("/proc/self/status")
 
@@ -31,3 +40,30 @@ def reset_host_peak() -> None:
     machine.return_freed_memory()
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
+
+
+def freed_on_failure(function: Callable[P, T]) -> Callable[P, T]:
+    """A notebook keeps the last traceback, whose frames would keep the weights from the next try."""
+
+    @functools.wraps(function)
+    def without_frames(*arguments: P.args, **keywords: P.kwargs) -> T:
+        callers_own = sys.exception()
+        try:
+            return function(*arguments, **keywords)
+        except (KeyboardInterrupt, UserError) as error:
+            _drop_frames(error, {id(callers_own)})
+            raise
+
+    return without_frames
+
+
+def _drop_frames(error: BaseException | None, seen: set[int]) -> None:
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    if not isinstance(error, KeyboardInterrupt | UserError):  # Such as a fault in the user's environment.
+        with contextlib.suppress(AttributeError):  # It may be frozen.
+            error.add_note("".join(traceback.format_tb(error.__traceback__)))
+    error.with_traceback(None)
+    for earlier in (error.__cause__, error.__context__):
+        _drop_frames(earlier, seen)

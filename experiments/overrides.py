@@ -69,7 +69,10 @@ def _parse(text: str, field: dataclasses.Field) -> Any:
     if kind is tuple and item_type(field) is int:
         return [int(item) for item in re.findall(r"[^\s,()\[\]]+", text)]
     if kind is tuple:
-        return json.loads(text) if text.startswith('["') or text == "[]" else [item for item in text.split(",") if item]
+        if re.match(r'\s*\[\s*["\]]', text):
+            return json.loads(text)
+        items = text.split(",")
+        return list(filter(None, items if field.metadata["keeps_spaces"] else map(str.strip, items)))
     if kind is dict:
         return json.loads(text)
     return text.lower() if field.metadata["choices"] else kind(text)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import subprocess
 import sys
 import tempfile
@@ -13,11 +12,12 @@ from absl import logging
 
 from esopt.experiments import combinations, footprint, manifest, meshes, starts
 from esopt.experiments.config import PROMPT_LEARNERS, Config, run_settings
-from esopt.experiments.loading import load_config
+from esopt.experiments.loading import ConfigSource, load_config
 from esopt.models import hub, small
 from esopt.models.architecture import read_architecture
 from esopt.models.config import SMALL
 from esopt.models.errors import UserError
+from esopt.rl import workers
 from esopt.rl.envs import device_protocol, registry
 
 _MOST_SIMULATED = 256
@@ -25,7 +25,7 @@ _MOST_IN_A_HOST = 8
 _JAX_SHARE_OF_A_GPU = 0.75
 
 
-def plan(config: Config | str, *, devices: int, memory_gb: float, processes: int = 1) -> dict[str, Any]:
+def plan(config: ConfigSource, *, devices: int, memory_gb: float, processes: int = 1) -> dict[str, Any]:
     """Gigabytes on each of `devices` in all, which so many `processes` share, and whether they fit in `memory_gb`."""
     config = load_config(config)
     if min(devices, processes) < 1 or devices % processes or not 0 < memory_gb < math.inf:
@@ -81,11 +81,10 @@ def _model_and_context(config: Config) -> tuple[dict[str, Any], int]:
 
 def _simulate(request: footprint.Request, devices: int) -> dict[str, Any]:
     """In a new process, since JAX fixes its number of devices when it starts."""
-    environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": os.pathsep.join(sys.path)}
     child = subprocess.run(
         [sys.executable, "-m", footprint.__name__],
         input=json.dumps(request),
-        env=os.environ | environment,
+        env=workers.child_environment() | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)},
         stdout=subprocess.PIPE,
         text=True,
         check=True,

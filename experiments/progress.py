@@ -25,7 +25,8 @@ class _Stream:
 
 
 def bar(*arguments: Any, **options: Any) -> tqdm.tqdm:
-    return tqdm.tqdm(*arguments, unit="step", dynamic_ncols=True, file=_Stream(), **options)
+    seconds = 0.1 if sys.stderr.isatty() else 5  # A log file keeps every redrawing.
+    return tqdm.tqdm(*arguments, unit="step", mininterval=seconds, dynamic_ncols=True, file=_Stream(), **options)
 
 
 def say(line: str) -> None:

@@ -47,7 +47,7 @@ def traces(config: Config) -> list[Transcript]:
     if not found:
         raise UserError(
             f"{source.path} has no training episodes in {source.traces.name}. Name a run on a text environment that "
-            "has made a step with traces above 0. Its transcripts.jsonl will not do, since those are held out."
+            "has made a step with traces above 0. Its episodes.jsonl will not do, since those are held out."
         )
     for number, trace in enumerate(found, 1):
         try:

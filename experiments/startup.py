@@ -9,15 +9,18 @@ from typing import Any
 import jax
 from absl import logging
 
+from esopt import seed_log
 from esopt.experiments import (
     algorithms,
     checkpoints,
     combinations,
     engines,
+    jsonl,
     learners,
     loading,
     manifest,
     meshes,
+    resuming,
     sources,
     starts,
 )
@@ -79,7 +82,8 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
         take_over = stack.enter_context(workdir.claim()) if hosts.is_first() else lambda: None
         stored = hosts.from_first(lambda: manifest.read(workdir) if workdir.config.exists() else None)
         if stored:
-            manifest.check_settings(workdir, stored, config)
+            resuming.check_settings(workdir, stored, config)
+            hosts.from_first(lambda: _check_seed_log(workdir))
         train_env = stack.enter_context(engines.open_env(config, "train"))
         eval_env = stack.enter_context(engines.open_env(config, "eval"))
         if config.eval_split == "eval":
@@ -94,7 +98,7 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
         described = manifest.describe(config, model, train_engine.chunk_size)
         _check_processes_agree(described)
         if stored:
-            manifest.check_inputs(workdir, stored, described)
+            resuming.check_inputs(workdir, stored, described)
 
         hosts.from_first(take_over)
         step, state, metrics = _latest_state(config, workdir, model, algorithm)
@@ -102,6 +106,11 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
         _check_shared(workdir)
         logbook = Logbook(workdir, step, algorithm.history_header)
         yield Run(config, workdir, model, algorithm, train_engine, eval_engine, logbook, step, state, metrics)
+
+
+def _check_seed_log(workdir: Workdir) -> None:
+    if rows := jsonl.read(workdir.history):
+        seed_log.check_format(rows[0], str(workdir.history))
 
 
 def _record(

@@ -8,9 +8,20 @@ from collections.abc import Callable
 
 import jax
 
-from esopt.experiments import budget, checkpoints, engines, evaluation, probe, progress, report, signals, storage
+from esopt.experiments import (
+    budget,
+    checkpoints,
+    engines,
+    evaluation,
+    memory,
+    probe,
+    progress,
+    report,
+    signals,
+    storage,
+)
 from esopt.experiments.config import Config, changes_weights, collapse_every
-from esopt.experiments.loading import load_config
+from esopt.experiments.loading import ConfigSource, load_config
 from esopt.experiments.startup import Run, open_run
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts, teams
@@ -22,7 +33,7 @@ from esopt.rl.device_engine import DeviceEngine
 from esopt.rl.stopwatch import stopwatch
 
 
-def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, float]:
+def train(config: ConfigSource, workdir: str | os.PathLike[str]) -> dict[str, float]:
     """Trains in `workdir`, or resumes the run that is there, and returns the last step's metrics.
 
     On SIGTERM or Ctrl-C it saves the last finished step and raises a KeyboardInterrupt. After
@@ -31,6 +42,7 @@ def train(config: Config | str, workdir: str | os.PathLike[str]) -> dict[str, fl
     return run_to_end(load_config(config), Workdir(workdir))
 
 
+@memory.freed_on_failure
 def run_to_end(config: Config, workdir: Workdir, quiet: bool = False) -> dict[str, float]:
     """A `quiet` run, as in a sweep, leaves no progress lines and writes no report."""
     with hosts.failing_together(), open_run(config, workdir) as run, signals.stop_requests() as check_signals:

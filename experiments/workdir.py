@@ -19,7 +19,7 @@ class Workdir:
         self.config = self.path / "config.json"
         self.metrics = self.path / "metrics.jsonl"
         self.history = self.path / "history.jsonl"
-        self.transcripts = self.path / "transcripts.jsonl"
+        self.transcripts = self.path / "episodes.jsonl"
         self.traces = self.path / "traces.jsonl"
         self.documents = [self.path / name for name in ("playbook.md", "SKILL.md", "best.py")]  # A run has at most one.
         self.reads = self.path / "reads.jsonl"

@@ -13,7 +13,7 @@ from esopt.models.errors import UserError, did_you_mean
 HELP_FLAGS = {"-h", "--help", "--helpfull", "--helpshort"}
 _FIELD_PREFIX = "config."
 _HELP = {
-    "config": "A preset (see `esopt configs`), or a .py file that defines get_config().",
+    "config": "A preset (see `esopt configs`), a .py file that defines get_config(), or a run's config.json.",
     "workdir": "The folder of the run, the sweep or `bench learn`.",
     "out": "A new or empty folder.",
     "dtype": "float32 (the default) or bfloat16.",

@@ -81,7 +81,8 @@ def _dispatch(argv: Sequence[str]) -> str:
 def _configure_process() -> None:
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     with contextlib.suppress(OSError):  # Native code, such as Gloo, writes to standard output too.
-        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+        errors = sys.stdout.errors if sys.stdout.encoding == "utf-8" else "backslashreplace"
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=errors)
         os.dup2(2, 1)
     # A deep model takes seconds to compile for each shape. JAX reads this when it is first imported.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folders.cache() / "jax"))

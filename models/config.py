@@ -7,6 +7,7 @@ from esopt.models.errors import UserError
 from esopt.models.options import Options, option
 
 DTYPES = ("float32", "bfloat16")
+PATH_STARTS = (".", "/", "~")  # A model.name that begins otherwise may be a hub id.
 SMALL = "small"  # As model.name: a policy that is made for a device environment.
 
 
@@ -75,4 +76,6 @@ class SamplingConfig(Options):
     max_new_tokens: int | None = option(
         None, "Longest reply. Unset: training's limit, else the environment's, else 64.", at_least=1
     )
-    stop_tokens: tuple[str, ...] = option((), "Tokens that end a reply, besides the checkpoint's own.")
+    stop_tokens: tuple[str, ...] = option(
+        (), "Tokens that end a reply, besides the checkpoint's own.", keeps_spaces=True
+    )

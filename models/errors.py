@@ -35,6 +35,15 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def check_known_fields(stored: Iterable[str], known: Iterable[str], source: object) -> None:
+    """A release may add a field without a new format version."""
+    if unknown := set(stored) - set(known):
+        raise UserError(
+            f"{source} has the field {min(unknown)}, which this release does not know. If a newer esopt-jax wrote it, "
+            "upgrade; otherwise restore it from a copy."
+        )
+
+
 def require(module: str, extra: str, purpose: str) -> None:
     """Without importing `module`."""
     with contextlib.suppress(ModuleNotFoundError):

@@ -1,13 +1,14 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from esopt.models import json_objects
 from esopt.models.architecture import read_architecture
+from esopt.models.config import PATH_STARTS
 from esopt.models.errors import UserError
 
 # Everything that an export carries over besides the weights.
@@ -33,6 +34,8 @@ def locate(name: str, revision: str | None = None, only_config: bool = False) ->
     folder = Path(name).expanduser()
     if name and folder.is_dir():
         return folder.resolve(), None
+    if name.startswith(PATH_STARTS):
+        raise UserError(f"Cannot find the model {name!r}: it is not a folder. Relative paths start from {Path.cwd()}.")
     try:
         config = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
         read_architecture(read_json(config), name)  # Refuse before downloading gigabytes.
@@ -63,11 +66,6 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     if not required and not path.exists():
         return {}
     try:
-        content = json.loads(path.read_bytes())  # From bytes, json detects a BOM and UTF-16.
+        return json_objects.parse(path.read_bytes(), path, "Download or copy it again.")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Name a complete Hugging Face model folder.") from error
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Download or copy it again.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. Download or copy it again.")
-    return content

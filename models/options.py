@@ -21,9 +21,26 @@ _TYPE_NAMES = {
 }
 
 
-def option(default: T, help: str, *, choices: Sequence[str] = (), resumable: bool = False, **limits: float) -> T:
-    """A dataclass field. `limits` are at_least, above and at_most; a `resumable` one may change mid-run."""
-    metadata = {"help": help, "choices": choices, "resumable": resumable, "limits": limits}
+def option(
+    default: T,
+    help: str,
+    *,
+    choices: Sequence[str] = (),
+    resumable: bool = False,
+    keeps_spaces: bool = False,
+    **limits: float,
+) -> T:
+    """A dataclass field. `limits` are at_least, above and at_most; a `resumable` one may change mid-run.
+
+    In a list that `keeps_spaces`, those around a flag's commas are part of the items.
+    """
+    metadata = {
+        "help": help,
+        "choices": choices,
+        "resumable": resumable,
+        "keeps_spaces": keeps_spaces,
+        "limits": limits,
+    }
     if isinstance(default, dict):
         return typing.cast(T, dataclasses.field(default_factory=default.copy, metadata=metadata, hash=False))
     return dataclasses.field(default=default, metadata=metadata)

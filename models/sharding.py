@@ -93,7 +93,7 @@ def placement(axes: Axes = ()) -> jax.sharding.Sharding:
     """Outside `jit`."""
     mesh = jax.sharding.get_mesh()
     if mesh.empty:
-        return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     return NamedSharding(mesh, PartitionSpec(*axes))
 
 

@@ -107,7 +107,7 @@ def exported(workdir, write=esopt.export, **options):
 
 def assert_same_run(workdir, reference):
     assert metrics(workdir) == metrics(reference)
-    for name in ("history.jsonl", "transcripts.jsonl"):
+    for name in ("history.jsonl", "episodes.jsonl"):
         assert jsonl.read(workdir / name) == jsonl.read(reference / name)
     tiny.assert_identical(exported(workdir), exported(reference))
 

@@ -1,4 +1,4 @@
-"""Runs as a release left them, stopped after 2 of 4 steps. Every later release must open them, so never remake them."""
+"""A release's promises, and runs that it stopped after 2 of 4 steps. They bind later releases: never remake them."""
 
 import json
 import shutil
@@ -7,50 +7,143 @@ import numpy as np
 import pytest
 
 import esopt
+from esopt.experiments import inference
 from tests import runs, tiny
+from tests.stored import making
+
+RELEASE = runs.ROOT / "tests" / "stored" / "version_1"
+RUNS, SURFACE, PRESETS = (json.loads((RELEASE / f"{name}.json").read_text()) for name in ("runs", "surface", "presets"))
+WITH_WEIGHTS = [name for name in RUNS if "weights" in RUNS[name]]
 
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    folder = shutil.copytree(runs.ROOT / "tests" / "stored" / "version_1", tmp_path / "stored")
+    folder = shutil.copytree(RELEASE, tmp_path / "stored")
     monkeypatch.chdir(folder)
     return folder
 
 
-def assert_weights(found, expected):
-    assert found.keys() == expected.keys()
-    for name in expected:
-        np.testing.assert_allclose(found[name], expected[name], atol=2e-5, err_msg=name)
+def same_command(name, **changes):
+    return esopt.load_config(RUNS[name]["preset"], RUNS[name]["overrides"] | changes)
 
 
-def test_the_checkpoint_and_the_seed_log_give_the_weights_of_that_time(stored):
-    expected = tiny.read_tensors(stored / "step_2")
-    assert all((expected[name] != start).any() for name, start in tiny.read_tensors(stored / "base").items())
-    tiny.assert_identical(runs.exported(stored / "es"), expected)
-    assert_weights(runs.exported(stored / "es", esopt.replay), expected)
+def assert_replays(workdir):
+    if not (RELEASE / workdir.name / "history.jsonl").exists():
+        return
+    exported, replayed = runs.exported(workdir), runs.exported(workdir, esopt.replay)
+    assert exported.keys() == replayed.keys()
+    gaps = np.concatenate([np.abs(exported[name] - replayed[name]).ravel() for name in exported])
+    assert np.isfinite(gaps).all()
+    # Normals differ by rounding between machines, which can tip the stochastic rounding of a bfloat16 weight.
+    assert (gaps > 2e-5).mean() <= (0.01 if workdir.name == "dense" else 0)
 
 
-@pytest.mark.parametrize("name", ["es", "ppo", "combee", "trace2skill"])
-def test_it_resumes(stored, name):
+@pytest.mark.parametrize("name", WITH_WEIGHTS)
+def test_the_checkpoint_and_the_seed_log_give_the_weights_of_that_time(stored, name):
+    exported = runs.exported(stored / name)
+    assert making.digest(exported) == RUNS[name]["weights"]
+    start = tiny.read_tensors(stored / ("small/model_files" if name == "small" else "base"))
+    assert all((exported[tensor] != start[tensor]).any() for tensor in start)
+    assert_replays(stored / name)
+
+
+@pytest.mark.parametrize("name", [*WITH_WEIGHTS, "combee", pytest.param("eoh", marks=pytest.mark.needs("sandbox"))])
+def test_the_same_command_resumes(stored, name):
     before = esopt.read_metrics(stored / name)
-    config = esopt.load_config("quickstart", json.loads((stored / name / "config.json").read_text())["config"])
-    assert esopt.train(config, stored / name)["step"] == 4
-    assert esopt.read_metrics(stored / name)[:3] == before
-    if name == "es":
-        assert_weights(runs.exported(stored / name), runs.exported(stored / name, esopt.replay))
+    assert esopt.train(same_command(name), stored / name)["step"] == 4
+    assert esopt.read_metrics(stored / name)[:3] == before and len(before) == 3
+    assert_replays(stored / name)
+
+
+def test_a_runs_own_config_resumes_it(stored):
+    with pytest.raises(esopt.UserError, match=r"--config=\S*es/config\.json"):
+        esopt.train(same_command("es", seed=1), stored / "es")
+    assert esopt.train(stored / "es/config.json", stored / "es")["step"] == 4
+
+
+def test_a_runs_config_cannot_pass_for_that_of_another_algorithm(stored):
+    with pytest.raises(esopt.UserError, match="hide the defaults of dapo"):
+        esopt.load_config("grpo/config.json", {"algorithm": "dapo"})
+    with pytest.raises(esopt.UserError, match="hide the defaults of dapo"):
+        esopt.sweep(esopt.load_config("grpo/config.json", {"sweep.methods": "grpo,dapo"}), "compared")
+
+
+def test_a_runs_config_gives_its_commit_but_no_say_over_the_sandbox_the_key_or_the_endpoint(stored):
+    manifest, endpoint = json.loads((stored / "eoh/config.json").read_text()), {"writer.url": "http://127.0.0.1:1/v1"}
+    manifest["config"] |= {"sandbox.disabled": True, "writer.key_variable": "OTHER", "writer.model": "m", **endpoint}
+    (stored / "eoh/config.json").write_text(json.dumps(manifest | {"model_revision": "abc"}))
+    with pytest.raises(esopt.UserError, match="None is contacted"):
+        esopt.load_config("eoh/config.json")
+    for config in (esopt.load_config("eoh/config.json", endpoint), inference.evaluation_config(None, "eoh", {})):
+        assert (config.sandbox.disabled, config.writer.key_variable) == (False, "OPENAI_API_KEY")
+    assert esopt.load_config("eoh/config.json", endpoint).model.revision == "abc"
+    assert esopt.load_config("eoh/config.json", endpoint | {"model.name": "other"}).model.revision is None
+
+
+def test_more_steps_and_another_folder_get_their_own_remedies(stored, monkeypatch):
+    with pytest.raises(esopt.UserError, match="To train on, export"):
+        esopt.train(same_command("es", steps=8), "es")
+    monkeypatch.chdir(stored / "es")
+    with pytest.raises(esopt.UserError, match="Go to the folder where training began"):
+        esopt.evaluate(workdir=".")
+    assert inference.evaluation_config(None, ".", {"env.name": "../env.py:Bytes"}).env.name == "../env.py:Bytes"
 
 
 def test_a_sweep_takes_another_seed(stored):
     before = (stored / "sweep/results.csv").read_text()
-    settings = json.loads((stored / "sweep_settings.json").read_text()) | {"sweep.seeds": [0, 1]}
-    assert [row["seed"] for row in esopt.sweep(esopt.load_config("quickstart", settings), stored / "sweep")] == [0, 1]
+    assert [row["seed"] for row in esopt.sweep(same_command("sweep", **{"sweep.seeds": [0, 1]}), "sweep")] == [0, 1]
     assert (stored / "sweep/results.csv").read_text().startswith(before)
 
 
-@pytest.mark.parametrize(("file", "write"), [("config.json", esopt.export), ("history.jsonl", esopt.replay)])
-def test_a_newer_or_unknown_format_is_refused_by_name(stored, file, write):
-    text = (stored / "es" / file).read_text()
-    for old, new, message in [('"version": 1', '"version": 99', "version 99"), ('"esopt-', '"other-', file)]:
-        (stored / "es" / file).write_text(text.replace(old, new, 1))
-        with pytest.raises(esopt.UserError, match=message):
-            runs.exported(stored / "es", write)
+CALLS = {
+    "train": lambda: esopt.train(same_command("es"), "es"),
+    "export": lambda: esopt.export("es", "out"),
+    "replay": lambda: esopt.replay("es", "out"),
+    "load": lambda: esopt.load_config("es/config.json"),
+    "sweep": lambda: esopt.sweep(same_command("sweep"), "sweep"),
+}
+NEWER, FOREIGN = ('"version": 1', '"version": 99', "version 99"), ('"esopt-', '"other-', "")
+
+
+def new_field(inside):
+    return f'"{inside}": {{', f'"{inside}": {{"novelty": 1, ', "novelty.*upgrade"
+
+
+@pytest.mark.parametrize(
+    ("file", "calls", "edits"),
+    [
+        ("es/config.json", ["train", "export", "load"], [NEWER, FOREIGN, new_field("config")]),
+        ("es/history.jsonl", ["train", "replay"], [NEWER, FOREIGN, new_field("es"), new_field("model")]),
+        ("sweep/sweep.json", ["sweep"], [NEWER, FOREIGN]),
+        ("sweep/cells/es/plan.json", ["sweep"], [new_field("settings"), ("{", '{"novelty": 1, ', "novelty.*upgrade")]),
+    ],
+)
+def test_a_newer_or_unknown_format_is_refused_by_name(stored, file, calls, edits):
+    def contents():
+        return {path: content for path, content in runs.snapshot(stored).items() if path.name != ".lock"}
+
+    text = (stored / file).read_text()
+    for old, new, message in edits:
+        (stored / file).write_text(text.replace(old, new, 1))
+        before = contents()
+        for call in calls:
+            with pytest.raises(esopt.UserError, match=f"{file}.*{message}"):
+                CALLS[call]()
+        assert contents() == before
+
+
+def test_calls_and_commands_keep_their_arguments():
+    now = making.surface()
+    for name, parameters in SURFACE["calls"].items():
+        kept, added = now["calls"][name][: len(parameters)], now["calls"][name][len(parameters) :]
+        assert kept == parameters and all("=" in own for own in added), name
+    for name, flags in SURFACE["flags"].items():
+        assert flags.keys() <= now["flags"][name].keys(), name
+        assert all(flags.get(flag) for flag, is_required in now["flags"][name].items() if is_required), name
+
+
+def test_fields_and_presets_keep_their_values():
+    """Or the command that began a run would no longer resume it."""
+    for name, own in [(None, {}), *PRESETS.items()]:
+        now = making.settings(*name.split()) if name else making.settings(esopt.Config(), "es")
+        assert {field: now[field] for field in SURFACE["defaults"]} == SURFACE["defaults"] | own, name

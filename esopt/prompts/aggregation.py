@@ -87,7 +87,7 @@ def representatives(records: Sequence[str], count: int) -> list[str]:
 
 def _cut(items: Sequence[T], count: int) -> list[list[T]]:
     """Into consecutive parts, the first of which have one item more than the last."""
-    return [[items[index] for index in part] for part in np.array_split(np.arange(len(items)), count)]
+    return [[items[index] for index in part.tolist()] for part in np.array_split(np.arange(len(items)), count)]
 
 
 def _fit(group: Sequence[str], build: Build, writer: Writer) -> list[list[str]]:

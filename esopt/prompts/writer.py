@@ -79,7 +79,8 @@ class Writer:
             if (kept := kept * 3 // 4) < _SHORTEST_EXCERPT:
                 raise UserError(
                     "The writing model's context has no room for what it must read, beside its instructions and what "
-                    "has been learned. Raise --config.writer.max_context or lower writer.max_tokens; the run continues."
+                    "has been learned. Lower --config.writer.max_tokens or, if the model takes longer contexts, raise "
+                    "writer.max_context; the run continues."
                 )
             request = build(f"{text[: kept // 2]}\n[...]\n{text[-(kept // 2) :]}")
         return request

@@ -118,7 +118,7 @@ def _train(config: Config, folder: AnyPath) -> dict[str, Any]:
     )
     described = manifest.read(workdir)
     weights = (described["inputs"]["model.name"] or {}).get("weights", config.writer.model)
-    inputs = [weights, *(described["conditions"][name] for name in manifest.source_digests(config))]
+    inputs = {"weights": weights} | {name: described["conditions"][name] for name in manifest.SOURCES}
     peak, audit = round(memory.peak_bytes() / 1e6), skill_audit.by_length(jsonl.read(workdir.reads))
     return {"peak_memory_mb": peak, "inputs": inputs, "curve": curve, "series": series, "audit": audit}
 

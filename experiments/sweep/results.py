@@ -94,7 +94,8 @@ class Results:
         return "mixed inputs" if self._has_mixed_inputs(horizon) else None
 
     def _has_mixed_inputs(self, horizon: int | None) -> bool:
-        return len({tuple(run["inputs"]) for found in self.at(horizon) for run in found.runs.values()}) > 1
+        seen = {pair for found in self.at(horizon) for run in found.runs.values() for pair in run["inputs"].items()}
+        return len(seen) > len(dict(seen))  # Some input has two digests.
 
     def verdict(self, horizon: int | None) -> str:
         return (

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 
 from esopt.experiments import manifest, meshes, progress, signals, storage
-from esopt.experiments.config import Config, named_code
-from esopt.experiments.loading import load_config
+from esopt.experiments.config import named_code
+from esopt.experiments.loading import ConfigSource, load_config
 from esopt.experiments.sweep import cell as cells
 from esopt.experiments.sweep import plan, report
 from esopt.experiments.sweep.config import cells_of_part
@@ -21,11 +21,12 @@ from esopt.experiments.sweep.plan import Cell
 from esopt.experiments.sweep.store import Store
 from esopt.models import hosts
 from esopt.models.errors import UserError
+from esopt.rl import workers
 
 _POLL_SECONDS = 0.2
 
 
-def sweep(config: Config | str, workdir: str | os.PathLike[str], *, part: str | None = None) -> list[dict[str, Any]]:
+def sweep(config: ConfigSource, workdir: str | os.PathLike[str], *, part: str | None = None) -> list[dict[str, Any]]:
     """Runs or resumes the sweep, writes `results.csv` and `report.html`, and returns the rows of the former.
 
     If runs fail, the others go on, and a UserError at the end names them. The same call tries them again.
@@ -54,8 +55,8 @@ def sweep(config: Config | str, workdir: str | os.PathLike[str], *, part: str | 
         results = report.write(store)
     for warning in results.warnings():
         progress.say(warning)
-    sources = list(manifest.source_digests(config).values())
-    if any(run["inputs"][1:] != sources for found in results.found for run in found.runs.values()):
+    sources = manifest.source_digests(config)
+    if any(run["inputs"] | sources != run["inputs"] for found in results.found for run in found.runs.values()):
         progress.say("The environment or checker was edited after some of these runs. For new ones, change --workdir.")
     if failures := [failure for failure in results.failures if failure[0] in {cell.name for cell in own}]:
         (name, what, cause), *others = failures
@@ -101,11 +102,10 @@ def _call(store: Store, cell: Cell, stage: str) -> int:
         stage,
         json.dumps(storage.tokens.get({})),
     ]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with (
         signals.stop_requests() as may_continue,
         # Leaving this block closes the child's input, which asks it to stop, and waits until it has saved.
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, env=environment) as child,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, env=workers.child_environment()) as child,
     ):
         while child.poll() is None:
             may_continue()

@@ -7,11 +7,13 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from esopt.experiments import storage
-from esopt.experiments.config import Config, fields
+from esopt.experiments import storage, stored
+from esopt.experiments.config import Config, as_dict, fields
+from esopt.experiments.manifest import as_json
 from esopt.experiments.storage import AnyPath
 from esopt.experiments.sweep.plan import Cell
-from esopt.models.errors import UserError
+from esopt.models import json_objects
+from esopt.models.errors import UserError, check_known_fields
 from esopt.rl.text_files import read_if_present
 
 FORMAT, VERSION = "esopt-sweep", 1
@@ -21,13 +23,7 @@ def read(path: AnyPath) -> Any:
     """None if the file is absent."""
     if (text := read_if_present(path)) is None:
         return None
-    try:
-        content = json.loads(text)
-    except ValueError:
-        content = None
-    if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. Restore it from a copy, or delete it to make it again.")
-    return content
+    return json_objects.parse(text, path, "Restore it from a copy, or delete it to make it again.")
 
 
 def write(path: AnyPath, content: dict[str, Any]) -> None:
@@ -65,7 +61,7 @@ class Store:
         self._check_ours()
         with contextlib.ExitStack() as held:
             with storage.taking_turns(self.path):
-                stored = self.read_manifest() if self.manifest.exists() else None
+                before = self.read_manifest() if self.manifest.exists() else None
                 for cell in cells:
                     self._check_unchanged(cell)
                 for cell in own:  # All of them now, so that no other command changes the plan of one that waits.
@@ -78,9 +74,9 @@ class Store:
                                 stale.unlink()
                     if cell in own or not plan.exists():
                         write(plan, dataclasses.asdict(cell))
-                manifest = {"format": FORMAT, "version": VERSION, "axis": axis, "cells": [cell.name for cell in cells]}
-                if manifest != stored:
-                    write(self.manifest, manifest)  # Last, since a report needs the plan of every cell that it names.
+                now = {"format": FORMAT, "version": VERSION, "axis": axis, "cells": [cell.name for cell in cells]}
+                if now != before:
+                    write(self.manifest, now)  # Last, since a report needs the plan of every cell that it names.
             yield
 
     def _check_ours(self) -> None:
@@ -103,7 +99,11 @@ class Store:
     def cell(self, name: str) -> Cell:
         path = self.path / "cells" / name / "plan.json"
         try:
-            return Cell(**read(path))
+            plan = read(path)
+            check_known_fields(plan, (field.name for field in dataclasses.fields(Cell)), path)
+            cell = Cell(**plan)
+            stored.check_fields(cell.settings, path)
+            return cell
         except TypeError as error:
             raise UserError(
                 f"{path} is missing or damaged. Delete it, and run the same `esopt sweep` again."
@@ -129,8 +129,9 @@ def _fixed_part(cell: Cell) -> dict[str, Any]:
     resumable = {name for name, field, _ in fields(Config()) if field.metadata["resumable"]}
     # Finished runs are not opened again, so nothing would notice another model; and curves must share their points.
     free = resumable - {"model.name", "model.revision", "eval_every"}
+    settings = as_json(as_dict(cell.config({})))  # With those of the add-ons that are off.
     return {
-        **{name: value for name, value in cell.settings.items() if name not in free},
+        **{name: value for name, value in settings.items() if name not in free},
         **{f"the digest of {name}": digest for name, digest in cell.task_digests.items()},
         "the list of tuning candidates": cell.candidates,
         "sweep.tuning_seeds": cell.tuning_seeds,

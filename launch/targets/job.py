@@ -3,20 +3,26 @@
 import dataclasses
 import hashlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from esopt.experiments import folders, meshes
-from esopt.experiments.config import Config, named_code, named_files
-from esopt.experiments.loading import load_config
+from esopt.experiments.config import Config, named_code_files, named_files
+from esopt.experiments.loading import is_file, load_config
 from esopt.experiments.sweep.config import cells_of_part
 from esopt.launch import arguments
 from esopt.launch.commands import COMMANDS
+from esopt.models.config import PATH_STARTS
 from esopt.models.errors import UserError
 from esopt.rl.envs import registry
 
 _LAUNCHED = ("train", "eval", "sweep")
+
+
+def check_exists(flag: str, path: str) -> None:
+    if not Path(path).expanduser().exists():
+        raise UserError(f"There is no file {path} for --{flag}. Relative paths start from {Path.cwd()}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,20 +76,21 @@ class Job:
         for config in self.runs:
             meshes.shape(config, devices, training=self.command != "eval")
 
+    def paths(self) -> Iterator[tuple[str, str, str]]:
+        """(flag, path, what follows the path) of all that may be a local file."""
+        if is_file(source := self.flags.get("config", "")) and "://" not in source:
+            yield "config", source, ""
+        for config in self.runs[:1]:  # The cells of a sweep share these fields.
+            for name, file, function in named_code_files(config):
+                yield f"config.{name}", file, f":{function}"
+            for name, path in [*named_files(config), ("model.name", config.model.name)]:
+                yield f"config.{name}", path, ""
+
     def check_files(self) -> None:
         """For targets that run on this machine's files."""
-        for config in self.runs[:1]:
-            is_folder = config.model.name.startswith((".", "/", "~"))
-            sources = ((name, address.rpartition(":")[0]) for name, address in named_code(config))
-            own = [
-                ("model.name", config.model.name * is_folder),
-                *(each for each in sources if each[1].endswith(".py")),
-            ]
-            for name, path in named_files(config) + own:
-                if path and not Path(path).expanduser().exists():
-                    raise UserError(
-                        f"There is no file {path} for --config.{name}. Relative paths start from {Path.cwd()}."
-                    )
+        for flag, path, _ in self.paths():
+            if flag != "config.model.name" or path.startswith(PATH_STARTS):
+                check_exists(flag, path)
 
     def check_whole(self) -> None:
         if "part" in self.flags:

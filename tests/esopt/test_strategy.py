@@ -1,5 +1,7 @@
 """The host centre and the calibration."""
 
+import gc
+
 import jax
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ def device_bytes():
 @pytest.mark.parametrize(("host_center", "copies"), [(False, 2), (True, 1)])
 def test_the_copies_on_the_device_and_a_failure_that_loses_nothing(model, host_center, copies):
     strategy, found = EvolutionStrategy(model, ESConfig(rank=0, host_center=host_center), 0), []
+    gc.collect()  # Or the garbage of earlier tests counts as idle, and is freed halfway.
     idle, state = device_bytes(), strategy.init(model.weights.load())
     size = device_bytes() - idle
 

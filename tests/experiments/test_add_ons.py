@@ -115,7 +115,7 @@ def test_a_language_model_with_a_library(model_folder, tmp_path):
     config = runs.config(model_folder, steps=0, rollout__max_context=256, sampling__max_new_tokens=4, **changes)
     last = esopt.train(config, tmp_path / "run")
     assert last["eval/reads"] == 0 and last["collapse/conditional_entropy"] > 1
-    assert "- add: d" in jsonl.read(tmp_path / "run/transcripts.jsonl")[0]["turns"][0]["observation"]
+    assert "- add: d" in jsonl.read(tmp_path / "run/episodes.jsonl")[0]["turns"][0]["observation"]
     (tmp_path / "skills/add/SKILL.md").write_text("---\ndescription: d\n---\nchanged")
     with pytest.raises(esopt.UserError, match=r"contents of env.skills"):
         esopt.train(config, tmp_path / "run")

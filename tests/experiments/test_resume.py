@@ -1,4 +1,5 @@
 import errno
+import gc
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import signal
 import time
 
+import jax
 import jax.numpy as jnp
 import pytest
 import safetensors.numpy
@@ -96,7 +98,7 @@ def test_an_environment_error_loses_no_finished_step(config, unbroken, workdir, 
     runs.assert_same_run(workdir, unbroken)
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "history.jsonl", "transcripts.jsonl"])
+@pytest.mark.parametrize("name", ["metrics.jsonl", "history.jsonl", "episodes.jsonl"])
 def test_a_disk_that_fills_in_the_middle_of_a_line(config, unbroken, workdir, monkeypatch, name):
     write = storage._write
 
@@ -205,10 +207,35 @@ def test_an_export_holds_one_file_at_a_time(model_folder, tmp_path, monkeypatch,
     assert len(held) > 2 and max(held) <= 35_000
 
 
-def test_a_newer_format_is_refused(config, copy):
-    (copy / "config.json").write_text((copy / "config.json").read_text().replace('"version": 1', '"version": 9'))
-    with pytest.raises(esopt.UserError, match="format version 9"):
-        esopt.train(config, copy)
+@pytest.mark.parametrize(("action", "raised"), [("SIGINT", KeyboardInterrupt), ("raise", esopt.UserError)])
+def test_a_kept_traceback_does_not_keep_the_weights(config, model, workdir, monkeypatch, action, raised):
+    def embeddings():
+        gc.collect()
+        shape = model.abstract_params["model.embed_tokens.weight"].shape
+        return sum(array.shape == shape for array in jax.live_arrays())
+
+    before = embeddings()
+    monkeypatch.setenv("TRIP_SEED", task_of(2))
+    monkeypatch.setenv("TRIP_ACTION", action)
+    with pytest.raises(raised) as kept:
+        esopt.train(config, workdir)
+    assert kept.value.__traceback__ and embeddings() <= before
+
+
+@pytest.mark.parametrize("fault", ["raise KeyError(1)", "error = KeyError(1); raise error from error"])
+def test_a_fault_in_the_users_code_keeps_its_place_as_a_note(config, tmp_path, fault):
+    (tmp_path / "mine.py").write_text(fault)
+    with pytest.raises(esopt.UserError) as kept:
+        esopt.evaluate(esopt.load_config(config, {"env.name": f"{tmp_path}/mine.py:Env"}))
+    assert kept.value.__cause__.__traceback__ is None and "mine.py" in kept.value.__cause__.__notes__[0]
+
+
+def test_a_resume_on_edited_code_says_that_the_steps_are_from_the_old(config, copy, caplog):
+    stored = json.loads((copy / "config.json").read_text())
+    stored["conditions"]["environment's source"] = "another digest"
+    (copy / "config.json").write_text(json.dumps(stored))
+    esopt.train(config, copy)
+    assert "environment's source changed since the run began, and the steps so far are from the old" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["config.json", "metrics.jsonl"])

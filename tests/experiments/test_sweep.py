@@ -72,7 +72,7 @@ def test_tuning_sees_neither_the_reported_seeds_nor_their_tasks(finished):
         assert len(tuning["trials"]) == 2 and tuning["chosen"] == best["overrides"]
         assert tuning["chosen"].items() <= json.loads((cell / "seed-0" / "config.json").read_text())["config"].items()
         for trial in (cell / "trial-0-seed-1000", cell / "trial-1-seed-1000"):
-            tasks = [json.loads(line)["task_seed"] for line in (trial / "transcripts.jsonl").read_text().splitlines()]
+            tasks = [json.loads(line)["task_seed"] for line in (trial / "episodes.jsonl").read_text().splitlines()]
             assert min(tasks) >= seeds.FIRST_VALIDATION_SEED
 
 
@@ -97,6 +97,14 @@ def test_a_resume_does_only_what_is_missing(finished, tmp_path, monkeypatch):
     with pytest.raises(esopt.UserError, match=r"grpo\.clip_low was 0\.2 and is now 0\.3"):
         esopt.sweep(runs.small(**SWEEP, grpo__clip_low=0.3), workdir)
     assert runs.snapshot(workdir) == before
+
+
+@pytest.mark.parametrize(("first", "then"), [(1.0, 0.5), (0.5, 1.0)])
+def test_a_resume_cannot_switch_an_add_on(tmp_path, first, then):
+    settings = ALONE | {"sweep.methods": ["grpo"], "sweep.horizons": [1], "steps": 1}
+    esopt.sweep(runs.small(**settings, snr__top_p=first), tmp_path)
+    with pytest.raises(esopt.UserError, match=f"snr.top_p was {first} and is now {then}"):
+        esopt.sweep(runs.small(**settings, snr__top_p=then), tmp_path)
 
 
 def test_runs_on_an_edited_environment_are_not_ranked_with_earlier_ones(tmp_path, capsys):

@@ -86,3 +86,8 @@ def test_a_hanging_environment_does_not_keep_the_process_alive(model_folder, tmp
     finished = runs.command("eval", *runs.flags(model_folder, env__name=f"{tmp_path}/stuck.py:Stuck", env__timeout=1))
     assert finished.returncode == 1
     assert "did not answer within 1 seconds" in finished.stderr and "Traceback" not in finished.stderr
+
+
+def test_a_terminal_without_unicode_still_gets_the_result():
+    done = runs.command("configs", "quickstart", PYTHONIOENCODING="ascii")
+    assert done.returncode == 0 and "\\u03c3, the size of the noise" in done.stdout

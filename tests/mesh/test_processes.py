@@ -52,7 +52,7 @@ def saved(workdir):
 def assert_same_rewards(workdir, reference):
     for ours, theirs in zip(runs.metrics(workdir), runs.metrics(reference), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
-    assert jsonl.read(workdir / "transcripts.jsonl") == jsonl.read(reference / "transcripts.jsonl")
+    assert jsonl.read(workdir / "episodes.jsonl") == jsonl.read(reference / "episodes.jsonl")
     runs.assert_close_weights(workdir, reference)
 
 

@@ -6,13 +6,13 @@ import io
 import os
 import sys
 import tarfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import esopt
-from esopt.experiments.config import named_code, named_files
+from esopt.experiments.config import named_code
 from esopt.launch.targets import shell
-from esopt.launch.targets.job import Job
+from esopt.launch.targets.job import Job, check_exists
 from esopt.models.errors import UserError
 
 _HERE = Path(__file__).parent
@@ -49,7 +49,7 @@ class Bundle:
 def plan(job: Job, uploads: Sequence[str], setup: str, minutes: int, describe: Sequence[str]) -> Bundle:
     files, flags = [_relative("upload", path) for path in uploads], dict(job.flags)
     seeds = [seed for config in job.runs[:1] for seed in config.eoh.programs]
-    for flag, path, rest in _named(job):
+    for flag, path, rest in job.paths():
         if Path(path).expanduser().exists():
             files.append(_relative(flag, path))
             if str(files[-1]) == os.path.normpath(path):
@@ -85,22 +85,8 @@ def _assignments(values: Mapping[str, str | Sequence[str]]) -> str:
     )
 
 
-def _named(job: Job) -> Iterator[tuple[str, str, str]]:
-    """(flag, path, what follows the path) of all that may be a local file."""
-    if job.flags.get("config", "").endswith(".py"):
-        yield "config", job.flags["config"], ""
-    for config in job.runs[:1]:  # The cells of a sweep share these fields.
-        for name, address in named_code(config):
-            source, _, function = address.rpartition(":")
-            if source.endswith(".py"):
-                yield f"config.{name}", source, f":{function}"
-        for name, path in [*named_files(config), ("model.name", config.model.name)]:
-            yield f"config.{name}", path, ""
-
-
 def _relative(flag: str, path: str) -> Path:
-    if not Path(path).expanduser().exists():
-        raise UserError(f"There is no file {path} for --{flag}. Relative paths start from {Path.cwd()}.")
+    check_exists(flag, path)
     relative = Path(os.path.relpath(Path(path).expanduser()))
     if ".." in relative.parts:
         raise UserError(

@@ -1,0 +1,139 @@
+"""Makes the stored runs of a new format. FOLDER must hold `base` and `env.py`: python -m tests.stored.making FOLDER"""
+
+import contextlib
+import dataclasses
+import hashlib
+import inspect
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import esopt
+from esopt.experiments import engines, signals
+from esopt.experiments.config import GROUP_OF, as_dict, changes_weights
+from esopt.experiments.manifest import as_json
+from esopt.experiments.presets import PRESETS
+from esopt.launch.commands import COMMANDS
+from esopt.launch.targets.command import TARGETS
+from esopt.launch.targets.target import REQUIRED
+from esopt.pytrees import State
+from tests import tiny
+
+_SHORT = {"steps": 4, "tasks_per_step": 2, "eval_tasks": 2, "eval_every": 2, "checkpoint_every": 2}
+_SHORT |= {"transcripts": 1, "traces": 1}
+_TEXT = _SHORT | {"model.name": "base", "env.name": "env.py:Bytes", "sampling.temperature": 1.0}
+_TEXT |= {"rollout.max_context": 64, "rollout.chunk_size": 8}
+_ES = {"es.population": 4, "es.sigma_start": 0.5}
+_WRITER = {"writer.rewrites": 0, "writer.max_tokens": 4, "writer.max_context": 2048}
+_QUICKSTARTS = {
+    "es": _TEXT | _ES | {"es.optimizer": "sgd", "es.optimizer_args": {"momentum": 0.9}},
+    "dense": _TEXT | _ES | {"es.rank": 0, "model.dtype": "bfloat16", "es.calibrate": True},
+    "grpo": _TEXT | {"algorithm": "grpo", "grpo.group_size": 2, "grpo.kl_weight": 0.01},
+    "ppo": _TEXT | {"algorithm": "ppo", "ppo.group_size": 2, "ppo.critic_warmup": 0},
+    "combee": _TEXT | _WRITER | {"algorithm": "combee", "combee.learner": "gepa", "combee.validation_tasks": 2},
+    "trace2skill": _TEXT | _ES | _WRITER | {"algorithm": "trace2skill", "trace2skill.traces": 2},
+}
+_SMALL = _SHORT | _ES | {"small.start": "random", "env.horizon": 1, "small.width": 6, "tasks_per_step": 32}
+_EOH = {"steps": 4, "eval_tasks": 2, "checkpoint_every": 2, "traces": 1, "model.name": "base", "env.horizon": 5}
+_EOH |= {"eoh.population": 2, "eoh.mutants": 2, "eoh.es": False, "writer.max_tokens": 4, "writer.max_context": 2048}
+_SWEEP = {"steps": 1, "sweep.methods": ["es"], "sweep.seeds": [0], "sweep.trials": 0, "sweep.variance_batches": 0}
+RUNS = {name: ("quickstart", overrides) for name, overrides in _QUICKSTARTS.items()}
+RUNS |= {"small": ("sudoku_small", _SMALL), "eoh": ("eoh_tsp", _EOH)}
+RUNS |= {"sweep": ("quickstart", _TEXT | _ES | _SWEEP | {"sweep.isolate": False})}
+
+
+def settings(source, algorithm):
+    return as_json(as_dict(esopt.load_config(source, {"algorithm": algorithm})))
+
+
+def surface():
+    """What a user's program may rely on. A preset holds the fields in which it differs from `defaults`."""
+    defaults = settings(esopt.Config(), "es")
+    chosen = {name: {preset.algorithm, "es", "grpo", "ppo"} for name, preset in PRESETS.items()} | {
+        "quickstart": set(GROUP_OF)
+    }
+    calls = {name: getattr(esopt, name) for name in esopt.__all__ if name not in ("Config", "UserError")}
+    calls |= {f"ES.{name}": getattr(esopt.ES, name) for name in ("init", "ask", "tell")} | {"State": State}
+    return {
+        "calls": {name: _parameters(call) for name, call in calls.items()},
+        "flags": _flags(),
+        "defaults": defaults,
+        "presets": {
+            f"{name} {algorithm}": {
+                field: value for field, value in settings(name, algorithm).items() if value != defaults[field]
+            }
+            for name, algorithms in chosen.items()
+            for algorithm in sorted(algorithms)
+        },
+    }
+
+
+def _flags():
+    """By command, whether each flag is required."""
+    flags = {
+        name: {flag: flag in own.required for flag in (*own.required, *own.optional)} for name, own in COMMANDS.items()
+    }
+    for name, target in TARGETS.items():
+        flags[f"launch {name}"] = {field.name: field.default is REQUIRED for field in dataclasses.fields(target)}
+    return flags
+
+
+def _parameters(call):
+    return [
+        f"{own.kind.name.lower()} {own.replace(annotation=own.empty)}"
+        for own in inspect.signature(call).parameters.values()
+    ]
+
+
+def digest(tensors):
+    return hashlib.sha256(b"".join(name.encode() + tensors[name].tobytes() for name in sorted(tensors))).hexdigest()
+
+
+def _train_half(config, workdir, player=engines.player):
+    def stop_at_2(config, engine, step):
+        if step == 2:
+            raise signals.Stopped
+        return player(config, engine, step)
+
+    with mock.patch.object(engines, "player", stop_at_2), contextlib.suppress(signals.Stopped):
+        esopt.train(config, workdir)
+
+
+def _write(name, content):
+    """An entry a line, so that a change shows in a diff."""
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
+    Path(name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def main(folder):
+    os.chdir(folder)
+    made = {}
+    for name, (preset, overrides) in RUNS.items():
+        config, made[name] = esopt.load_config(preset, overrides), {"preset": preset, "overrides": overrides}
+        (esopt.sweep if name == "sweep" else _train_half)(config, name)
+        if name != "sweep" and changes_weights(config):
+            with tempfile.TemporaryDirectory() as out:
+                made[name]["weights"] = digest(tiny.read_tensors(esopt.export(name, out)))
+    for spare in ("tensorboard", "seed-0/checkpoints", "seed-0/model_files"):
+        for path in list(Path().rglob(spare)):
+            shutil.rmtree(path)
+    for path in [*Path().rglob("report.html"), *Path().rglob(".lock")]:
+        path.unlink()
+    for path in [*Path().rglob("history.jsonl"), *Path().rglob("commit_success.txt")]:
+        path.write_text(path.read_text().replace(f"{Path.cwd()}/", "").replace(str(Path.home()), "~"))
+    _write("runs.json", made)
+    write_surface()
+
+
+def write_surface():
+    promised = surface()
+    _write("presets.json", promised.pop("presets"))
+    Path("surface.json").write_text(json.dumps(promised, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
