@@ -1,5 +1,7 @@
 """The notebooks in a real kernel, which has a running event loop and has parsed no flags."""
 
+from unittest import mock
+
 import nbclient
 import nbformat
 import pytest
@@ -37,6 +39,19 @@ from esopt.experiments import manifest, workdir
 before = manifest.read(workdir.Workdir("interrupted"))["conditions"]["environment's source"]
 assert before and manifest.source_digests(config)["environment's source"] not in (before, None)
 """
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_the_first_cell_installs_from_a_clone_or_a_url_or_says_what_to_set(path, tmp_path, monkeypatch):
+    cell = next(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
+    monkeypatch.setattr("subprocess.run", pip := mock.Mock())
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="Set SOURCE"):
+        exec(cell, {})
+    for source in (str(runs.ROOT), f"git+{runs.ROOT.as_uri()}"):
+        exec(cell.replace('".."', repr(source)), {})
+        assert source in pip.call_args.args[0]
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
