@@ -1,12 +1,14 @@
 """The config of a run."""
 
 import dataclasses
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from esopt.config import ESConfig
 from esopt.experiments.sweep.config import SweepConfig
 from esopt.models.config import SMALL, MeshConfig, ModelConfig, SamplingConfig, SmallConfig
+from esopt.models.errors import UserError
 from esopt.models.options import Options, option
 from esopt.prompts.config import CombeeConfig, EoHConfig, Trace2SkillConfig, WriterConfig
 from esopt.rl.config import TOOL_OF, WITH_QUESTIONS, CollapseConfig, EnvConfig, RolloutConfig, WebConfig
@@ -176,6 +178,15 @@ def why_ignored(config: Config, name: str) -> str | None:
 def as_dict(config: Config) -> dict[str, Any]:
     """By dotted name."""
     return {name: value for name, _, value in fields(config)}
+
+
+def as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(settings))
+    except TypeError as error:
+        raise UserError(
+            f"The config cannot be saved: {error}. Put only JSON values in fields such as env.args."
+        ) from error
 
 
 def run_settings(config: Config) -> dict[str, Any]:

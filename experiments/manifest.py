@@ -8,7 +8,7 @@ import jax
 
 import esopt
 from esopt.experiments import meshes, storage, stored
-from esopt.experiments.config import Config, named_files, run_settings
+from esopt.experiments.config import Config, as_json, named_files, run_settings
 from esopt.experiments.loading import load_config
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts, hub
@@ -19,15 +19,6 @@ from esopt.rl.envs import skill_files
 
 SOURCES = ("environment's source", "checker's source")
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
-
-
-def as_json(settings: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return json.loads(json.dumps(settings))
-    except TypeError as error:
-        raise UserError(
-            f"The config cannot be saved: {error}. Put only JSON values in fields such as env.args."
-        ) from error
 
 
 def task_digests(config: Config) -> dict[str, str | None]:

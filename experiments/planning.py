@@ -10,8 +10,8 @@ from typing import Any
 
 from absl import logging
 
-from esopt.experiments import combinations, footprint, manifest, meshes, starts
-from esopt.experiments.config import PROMPT_LEARNERS, Config, run_settings
+from esopt.experiments import combinations, footprint, meshes, starts
+from esopt.experiments.config import PROMPT_LEARNERS, Config, as_json, run_settings
 from esopt.experiments.loading import ConfigSource, load_config
 from esopt.models import hub, small
 from esopt.models.architecture import read_architecture
@@ -51,7 +51,7 @@ def plan(config: ConfigSource, *, devices: int, memory_gb: float, processes: int
             name: value for name, value in run_settings(config).items() if not name.startswith(("env.", "cope."))
         }
         settings |= {"model.name": folder, "rollout.max_context": max(context, 2)}
-        found = _simulate(footprint.Request(manifest.as_json(settings), teams, memory_gb * 1e9), devices // teams)
+        found = _simulate(footprint.Request(as_json(settings), teams, memory_gb * 1e9), devices // teams)
     if processes == 1 and devices > _MOST_IN_A_HOST and config.algorithm != "es":
         logging.warning("This is for one process. Give --processes: each may need its own optimiser state.")
     if config.cope.weight:

@@ -7,8 +7,8 @@ from typing import Any
 
 from absl import logging
 
-from esopt.experiments.config import EVALUATION, Config, as_dict, changes_weights, fields, run_settings
-from esopt.experiments.manifest import LIBRARIES, SOURCES, as_json, stored_config, task_digests
+from esopt.experiments.config import EVALUATION, Config, as_dict, as_json, changes_weights, fields, run_settings
+from esopt.experiments.manifest import LIBRARIES, SOURCES, stored_config, task_digests
 from esopt.experiments.workdir import Workdir
 from esopt.models.errors import UserError
 

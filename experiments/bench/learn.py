@@ -1,6 +1,5 @@
 """`esopt bench learn`: the seconds that each method trains until it solves 80% of `quickstart`'s held-out episodes."""
 
-import json
 import math
 import statistics
 import sys
@@ -12,7 +11,7 @@ import tqdm
 from esopt.experiments import jsonl
 from esopt.experiments.bench import harness
 from esopt.experiments.bench.workload import DEFAULT_MODEL
-from esopt.experiments.config import Config, run_settings
+from esopt.experiments.config import Config, as_json, run_settings
 from esopt.experiments.loading import load_config
 from esopt.models import hub
 from esopt.models.errors import writing_to
@@ -73,7 +72,7 @@ def run(
     for seed, name in tqdm.tqdm([(seed, name) for seed in range(repeats) for name in _SIDES], unit="run"):
         module, own = _SIDES[name]
         config = load_config(_PRESET, shared | own | {"seed": seed})
-        address = json.loads(json.dumps({"side": name, **run_settings(config), **setting}))
+        address = as_json({"side": name, **run_settings(config), **setting})
         found = next((row["result"] for row in earlier if row.get("run") == address), None)
         if found is None:
             with harness.new_process() as process:

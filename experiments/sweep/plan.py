@@ -15,6 +15,7 @@ from esopt.experiments.config import (
     PROMPT_LEARNERS,
     Config,
     as_dict,
+    as_json,
     collapse_every,
     run_settings,
     uses_es,
@@ -224,7 +225,7 @@ def _cell(method: str, horizon: int | None, config: Config) -> Cell:
     return Cell(
         method=method,
         horizon=horizon,
-        settings=manifest.as_json(run_settings(config) | {"seed": 0}),
+        settings=as_json(run_settings(config) | {"seed": 0}),
         candidates=candidates,
         tuning_seeds=list(sweep.tuning_seeds),
         tuning_share=sweep.tuning_share,

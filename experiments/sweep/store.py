@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from esopt.experiments import storage, stored
-from esopt.experiments.config import Config, as_dict, fields
-from esopt.experiments.manifest import as_json
+from esopt.experiments.config import Config, as_dict, as_json, fields
 from esopt.experiments.storage import AnyPath
 from esopt.experiments.sweep.plan import Cell
 from esopt.models import json_objects

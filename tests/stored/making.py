@@ -14,8 +14,7 @@ from unittest import mock
 
 import esopt
 from esopt.experiments import engines, signals
-from esopt.experiments.config import GROUP_OF, as_dict, changes_weights
-from esopt.experiments.manifest import as_json
+from esopt.experiments.config import GROUP_OF, as_dict, as_json, changes_weights
 from esopt.experiments.presets import PRESETS
 from esopt.launch.commands import COMMANDS
 from esopt.launch.targets.command import TARGETS
