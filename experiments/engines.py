@@ -5,10 +5,10 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-import jax
 import jax.numpy as jnp
 from absl import logging
 
+from esopt.core import target
 from esopt.experiments.config import Config, needs_model
 from esopt.models import hosts
 from esopt.models.config import SMALL, SamplingConfig
@@ -104,7 +104,7 @@ def build_engine(
         chunk_size = config.rollout.chunk_size or chunking.fitting_chunk_size(
             architecture, env.tokens, dtype, weight_copies, memory
         )
-        if not config.rollout.chunk_size and jax.default_backend() == "cpu":
+        if not config.rollout.chunk_size and target.current().is_cpu:
             chunk_size = min(chunk_size, _SMALL_CHUNK_ON_A_CPU)
         return DeviceEngine(architecture, sampling, env, config.env, chunk_size, config.transcripts * (split == "eval"))
 

@@ -74,6 +74,7 @@ class Architecture:
     gated_attention: bool
     delta_net: DeltaNetSizes | None
     tags: int  # Learned vectors that a token may add to its embedding. Only small policies have any.
+    attention: str = "auto"  # As model.attention. It is here because every compiled program depends on it.
 
 
 def is_wrapper(config: Mapping[str, Any]) -> bool:

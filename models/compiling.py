@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from esopt.core import target
+
 _ON_A_CPU = {
     # This pass drops optimisation barriers before fusion, which also undoes every rematerialisation.
     "xla_disable_hlo_passes": "cse_barrier_expander",
@@ -22,7 +24,7 @@ class Program:
 
     @functools.cached_property
     def _jitted(self) -> Any:
-        options = _ON_A_CPU if jax.default_backend() == "cpu" else None
+        options = _ON_A_CPU if target.current().is_cpu else None
         return jax.jit(self.function, compiler_options=options, **self._jit_arguments)
 
     def __call__(self, *arguments: Any) -> Any:

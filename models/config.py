@@ -20,6 +20,12 @@ class ModelConfig(Options):
     )
     revision: str | None = option(None, "Branch, tag or commit on the hub.", resumable=True)
     dtype: str = option("float32", "Type of the weights and activations.", choices=DTYPES)
+    attention: str = option(
+        "auto",
+        "fused runs attention as kernels, which a CPU only interprets; auto is fused on an accelerator.",
+        choices=("auto", "plain", "fused"),
+        resumable=True,
+    )
     chat_args: dict[str, Any] = option({}, 'Variables for the chat template, e.g. {"enable_thinking": false}.')
 
 

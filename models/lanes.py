@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import jax
+from esopt.core import target
 
 SLOTS = "/esopt/token_slots"  # A scalar for `jax.monitoring`: the tokens that a program computed, padding included.
 
@@ -24,7 +24,7 @@ ACCELERATOR = Sizes(Block(64, 64), Block(32, 16), 256, 512)  # Not tuned.
 
 
 def sizes() -> Sizes:
-    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    return CPU if target.current().is_cpu else ACCELERATOR
 
 
 def for_writing(rows: int, writing: int) -> tuple[int, int]:

@@ -31,7 +31,8 @@ class Pretrained:
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        return read_architecture(hub.read_json(self.folder / "config.json"), self.config.name)
+        described = read_architecture(hub.read_json(self.folder / "config.json"), self.config.name)
+        return dataclasses.replace(described, attention=self.config.attention)
 
     @property
     def abstract_params(self) -> decoder.Params:

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from esopt.core import target
+
 POPULATION, MODEL = "population", "model"
 
 Axes = tuple[str | tuple[str, ...] | None, ...]  # For each axis of an array, the mesh axes that it is split over.
@@ -85,7 +87,7 @@ def by_name(rule: Callable[[str, Shape], Axes], tree: Tree) -> Tree:
 
 def paced(results: Tree) -> Tree:
     """For a loop that starts many programs. Simulated CPU devices deadlock in a collective once 32 are queued."""
-    simulated = jax.default_backend() == "cpu" and not jax.sharding.get_abstract_mesh().empty
+    simulated = target.current().is_cpu and not jax.sharding.get_abstract_mesh().empty
     return jax.block_until_ready(results) if simulated else results
 
 

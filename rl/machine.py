@@ -7,6 +7,8 @@ from pathlib import Path
 
 import jax
 
+from esopt.core import target
+
 _CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -26,6 +28,6 @@ def cores() -> int:
 
 def return_freed_memory() -> None:
     """glibc keeps it for the thread that allocated it, so on a CPU each thread would come to hold a chunk's cache."""
-    if jax.default_backend() == "cpu":
+    if target.current().is_cpu:
         with contextlib.suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from esopt.core import target
+
 GENERATOR = "threefry4x32"  # Exact under vmap and sharding, and the fastest such generator on a CPU.
 FIRST_TRAINING_SEED = 1_000_000  # Evaluation uses the seeds below it.
 FIRST_VALIDATION_SEED = 2**31 - 1_000_000  # Beyond the reach of training.
@@ -19,7 +21,7 @@ _FOLDS_AT_ONCE = 1024
 @jax.jit
 def fold_each(keys: jax.Array, numbers: jax.Array) -> jax.Array:
     """`jax.random.fold_in` for [N] of both. XLA's CPU code for the vectorised form is 80 times slower than a loop."""
-    if jax.default_backend() == "cpu":
+    if target.current().is_cpu:
         return jax.lax.map(lambda pair: jax.random.fold_in(*pair), (keys, numbers))
     return jax.vmap(jax.random.fold_in)(keys, numbers)
 
