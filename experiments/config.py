@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from esopt.config import ESConfig
 from esopt.experiments.sweep.config import SweepConfig
@@ -15,6 +15,9 @@ from esopt.rl.config import TOOL_OF, WITH_QUESTIONS, CollapseConfig, EnvConfig, 
 from esopt.rl.gradients.add_ons import AddOns, CoPEConfig, SkillGateConfig, SNRConfig
 from esopt.rl.gradients.config import GRPOConfig, PPOConfig
 from esopt.rl.sandbox import SandboxConfig
+
+if TYPE_CHECKING:
+    from esopt.experiments.configs.defaults import Defaults
 
 PROMPT_LEARNERS = ("combee", "trace2skill", "eoh")
 # The group of fields that each algorithm reads.
@@ -37,12 +40,12 @@ class BudgetConfig(Options):
 
 
 class Origin(NamedTuple):
-    """How a config was made, so that it can be made again with the defaults of another algorithm."""
+    """How a config was made, so that it can be made again with other defaults, such as another algorithm's."""
 
-    preset: str | None = None
     algorithm: str = "es"  # Whose defaults it holds.
     chosen: frozenset[str] = frozenset()  # The fields that the user has set.
     run: str | None = None  # The `config.json` that it is from, which does not tell choices from defaults.
+    defaults: "Defaults | None" = None  # Those under its choices. None: the current ones, without a preset.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -15,8 +15,10 @@ import jax
 import numpy as np
 
 from esopt import noise, strategy, update
+from esopt.core import target
 from esopt.experiments import algorithms
 from esopt.experiments.config import GROUP_OF, Config
+from esopt.experiments.configs import pinning
 from esopt.experiments.loading import load_config
 from esopt.models import decoder, decoding, generation, lanes, scoring, sharding, teams
 from esopt.models.architecture import Architecture
@@ -201,7 +203,8 @@ def main() -> None:
     request = Request(*json.load(sys.stdin))
     lanes.CPU = lanes.ACCELERATOR  # Which the simulated devices stand for.
     try:
-        config = load_config(Config(), request.settings)
+        with target.compiling_for(target.Target("gpu")):
+            config = pinning.with_dtype(load_config(Config(), request.settings))
         with teams.on_mesh(config.mesh.model):
             print(json.dumps(measure(config, request.teams, request.memory)))
     except UserError as error:

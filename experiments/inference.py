@@ -22,6 +22,7 @@ from esopt.experiments import (
     startup,
 )
 from esopt.experiments.config import PROMPT_LEARNERS, Config, changes_weights, named_code_files, needs_model
+from esopt.experiments.configs import pinning
 from esopt.experiments.loading import ConfigSource, load_config
 from esopt.experiments.stored import settings_to_reuse
 from esopt.experiments.workdir import Workdir
@@ -68,6 +69,8 @@ def evaluate(config: ConfigSource | None = None, workdir: str | os.PathLike[str]
     """
     config = evaluation_config(config, workdir, {})
     with hosts.failing_together():
+        if workdir is not None:
+            config = pinning.resume(config, manifest.read(run := Workdir(workdir)), run.config)
         combinations.check_environment(config)
         _, model_shards = meshes.shape(config, jax.device_count(), training=False)
         with teams.on_mesh(model_shards):
@@ -104,7 +107,7 @@ def _evaluate_run(config: Config, workdir: Workdir) -> dict[str, float]:
         return engines.run_evaluation(config, engine, params, document)[0]
 
 
-def generate(model: str | os.PathLike[str], prompt: str, *, max_new_tokens: int = 64, dtype: str = "float32") -> str:
+def generate(model: str | os.PathLike[str], prompt: str, *, max_new_tokens: int = 64, dtype: str = "auto") -> str:
     """The greedy reply of `model`, a hub id or folder, to one chat message."""
     sampling = SamplingConfig(max_new_tokens=max_new_tokens)
     found = Pretrained.find(ModelConfig(name=os.fspath(model), dtype=dtype))

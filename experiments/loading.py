@@ -1,5 +1,6 @@
 """Makes a config: the defaults of a preset and of the algorithm, and then the user's choices."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -7,6 +8,7 @@ from typing import Any
 
 from esopt.experiments import presets, stored
 from esopt.experiments.config import Config, Origin, as_dict
+from esopt.experiments.configs.defaults import Defaults, current
 from esopt.experiments.overrides import override
 from esopt.models.errors import UserError, did_you_mean
 from esopt.rl import user_code
@@ -29,22 +31,34 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
             f"{origin.run} holds the settings of {origin.algorithm}, which would hide the defaults of {algorithm}. "
             "For another algorithm, start from a preset or a .py file."
         )
-    return _resolve(origin.preset, algorithm, chosen, origin.run)
+    return resolve(defaults_of(base), algorithm, chosen, origin.run)
 
 
 def choices(config: Config) -> dict[str, Any]:
     """The fields that were set by name, or that differ from the defaults under them, as after `dataclasses.replace`."""
     origin = config._origin
-    defaults = as_dict(_resolve(origin.preset, origin.algorithm, {}))
+    defaults = as_dict(resolve(defaults_of(config), origin.algorithm, {}))
     return {name: value for name, value in as_dict(config).items() if name in origin.chosen or value != defaults[name]}
 
 
-def _resolve(preset: str | None, algorithm: str, chosen: Mapping[str, Any], run: str | None = None) -> Config:
-    defaults = presets.defaults(preset, algorithm)
-    if "env.name" in chosen and str(chosen["env.name"]).lower() != defaults.get("env.name"):
-        defaults = {name: value for name, value in defaults.items() if not name.startswith("env.")}
-    config = override(Config(), {**defaults, **chosen, "algorithm": algorithm})
-    return dataclasses.replace(config, _origin=Origin(preset, algorithm, frozenset(chosen), run))
+def defaults_of(config: Config) -> Defaults:
+    return config._origin.defaults or current(None)
+
+
+def over_defaults(config: Config, defaults: Defaults) -> Config:
+    """The choices of `config` over other `defaults`."""
+    chosen = choices(config)
+    algorithm = override(Config(), {"algorithm": chosen.get("algorithm", defaults.algorithm)}).algorithm
+    return resolve(defaults, algorithm, chosen, config._origin.run)
+
+
+def resolve(defaults: Defaults, algorithm: str, chosen: Mapping[str, Any], run: str | None = None) -> Config:
+    preset = defaults.over_fields(algorithm)
+    if "env.name" in chosen and str(chosen["env.name"]).lower() != preset.get("env.name"):
+        preset = {name: value for name, value in preset.items() if not name.startswith("env.")}
+    # Copied, so that a change to a config's dictionary shows as a choice.
+    config = override(Config(), {**copy.deepcopy(defaults.fields | preset), **chosen, "algorithm": algorithm})
+    return dataclasses.replace(config, _origin=Origin(algorithm, frozenset(chosen), run, defaults))
 
 
 def is_file(source: str) -> bool:
@@ -53,7 +67,8 @@ def is_file(source: str) -> bool:
 
 def _find(source: str, overrides: Mapping[str, Any]) -> Config:
     if source.lower() in presets.PRESETS:
-        return _resolve(source.lower(), presets.PRESETS[source.lower()].algorithm, {})
+        defaults = current(source.lower())
+        return resolve(defaults, defaults.algorithm, {})
     if not is_file(source):
         raise UserError(
             f"Unknown preset {source!r}.{did_you_mean(source, presets.PRESETS)} Set --config to a .py file that "
@@ -72,7 +87,7 @@ def _from_run(source: str, overrides: Mapping[str, Any]) -> Config:
         raise UserError(f"{source} names the endpoint {url}. None is contacted unless you give --config.writer.url.")
     if manifest.get("model_revision") and "model.name" not in overrides:
         settings["model.revision"] = manifest["model_revision"]
-    return _resolve(None, override(Config(), settings).algorithm, settings, source)
+    return resolve(current(None), override(Config(), settings).algorithm, settings, source)
 
 
 def _from_python(source: str) -> Config:

@@ -9,6 +9,7 @@ import jax
 import esopt
 from esopt.experiments import meshes, storage, stored
 from esopt.experiments.config import Config, as_json, named_files, run_settings
+from esopt.experiments.configs import pinning
 from esopt.experiments.loading import load_config
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts, hub
@@ -64,6 +65,7 @@ def describe(config: Config, model: Pretrained | None, chunk_size: int) -> dict[
             "chunk size": chunk_size,
             **source_digests(config),
         },
+        "defaults": pinning.record(config),
     }
 
 

@@ -1,29 +1,21 @@
 """Named configs, and the defaults that each algorithm brings."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from esopt.experiments import paper_presets
-from esopt.experiments.config import GROUP_OF, PROMPT_LEARNERS
 from esopt.experiments.preset import GRADIENTS, Preset, Settings, each
 
-_VARIANTS: Mapping[str, Settings] = {
+VARIANTS: Mapping[str, Settings] = {
+    "policy_gradients": {"sampling.temperature": 1.0},  # For all of them, unless the preset says otherwise.
     "dr_grpo": {"grpo.advantage": "centered", "grpo.reduction": "episode_sum", "grpo.kl_weight": 0.0},
     "dapo": {"grpo.reduction": "token_mean", "grpo.clip_high": 0.28, "grpo.kl_weight": 0.0, "grpo.max_draws": 4},
     # A whole program is far more sensitive to noise than a reply of one token.
     "eoh": {"es.antithetic": False, "es.sigma_start": 0.02, "es.sigma_end": 0.0, "es.step_size": 0.01, "traces": 100},
 }
 
-
-def defaults(preset: str | None, algorithm: str) -> dict[str, Any]:
-    found = PRESETS[preset] if preset else Preset("", {})
-    if GROUP_OF[algorithm] in ("es", *PROMPT_LEARNERS):
-        return {**_VARIANTS.get(algorithm, {}), **found.settings}
-    return {"sampling.temperature": 1.0, **found.settings, **found.policy_gradients, **_VARIANTS.get(algorithm, {})}
-
-
 _SMALL = {
     "model.name": "small",
+    "model.dtype": "float32",  # As they were tuned. At this size bfloat16 saves nothing.
     "small.layers": 1,
     "small.rope_theta": 1e30,
     **each(GRADIENTS, kl_weight=0.0, remat=False, micro_batch_tokens=4096),

@@ -6,6 +6,7 @@ from esopt.experiments import checkpoints, jsonl, loading, manifest
 from esopt.experiments.config import EVALUATION, Config, changes_weights, needs_model
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts
+from esopt.models.config import AUTO
 from esopt.models.decoder import Params
 from esopt.models.errors import UserError
 from esopt.models.pretrained import Pretrained
@@ -35,6 +36,8 @@ def inherit(config: Config) -> Config:
     settings = {name: value for name, value in stored["config"].items() if name.startswith(_INHERITED)}
     settings |= {"model.revision": stored.get("model_revision"), "steps": 1, "trace2skill.es": False}
     chosen = loading.choices(config)
+    if chosen.get("model.dtype") == AUTO:
+        del chosen["model.dtype"]  # The source's weights have a type.
     if config.writer.plays:
         settings = {name: value for name, value in settings.items() if not name.startswith(("model.", "rollout."))}
     return loading.load_config(config, settings | chosen)

@@ -33,6 +33,7 @@ from esopt.experiments.config import (
     uses_gradients,
     why_ignored,
 )
+from esopt.experiments.configs import pinning
 from esopt.experiments.logbook import Logbook
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts, sharding, teams
@@ -74,13 +75,16 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
     """Sets the mesh too. All processes call it, and the first one holds the folder and writes to it."""
     _note_ignored_fields(config)
     config = sources.inherit(config)
+    # The stored defaults may decide the mesh, so they are read before the folder is held.
+    stored = _stored_manifest(workdir)
+    config = pinning.resume(config, stored, workdir.config) if stored else pinning.with_dtype(config)
     combinations.check(config)
     meshes.shape(config, jax.device_count())
     with teams.on_mesh(config.mesh.model), contextlib.ExitStack() as stack:
         if uses_gradients(config) and config.tasks_per_step < teams.count():
             logging.warning("With fewer tasks_per_step than the %d processes, some play nothing.", teams.count())
         take_over = stack.enter_context(workdir.claim()) if hosts.is_first() else lambda: None
-        stored = hosts.from_first(lambda: manifest.read(workdir) if workdir.config.exists() else None)
+        stored = _stored_manifest(workdir)
         if stored:
             resuming.check_settings(workdir, stored, config)
             hosts.from_first(lambda: _check_seed_log(workdir))
@@ -106,6 +110,10 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
         _check_shared(workdir)
         logbook = Logbook(workdir, step, algorithm.history_header)
         yield Run(config, workdir, model, algorithm, train_engine, eval_engine, logbook, step, state, metrics)
+
+
+def _stored_manifest(workdir: Workdir) -> dict[str, Any] | None:
+    return hosts.from_first(lambda: manifest.read(workdir) if workdir.config.exists() else None)
 
 
 def _check_seed_log(workdir: Workdir) -> None:
@@ -153,7 +161,8 @@ def find_model(config: Config, workdir: Workdir, stored: dict[str, Any] | None) 
             return Pretrained(config.model, workdir.local_model_files())
         return starts.find_model(config)
     revision = config.model.revision
-    if stored and manifest.stored_config(stored).model == config.model:
+    same_address = {"model.name": config.model.name, "model.revision": revision}
+    if stored and same_address.items() <= stored["config"].items():
         revision = stored.get("model_revision") or revision  # The branch on the hub may have moved on.
     return Pretrained.find(dataclasses.replace(config.model, revision=revision))
 

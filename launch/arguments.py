@@ -16,7 +16,7 @@ _HELP = {
     "config": "A preset (see `esopt configs`), a .py file that defines get_config(), or a run's config.json.",
     "workdir": "The folder of the run, the sweep or `bench learn`.",
     "out": "A new or empty folder.",
-    "dtype": "float32 (the default) or bfloat16.",
+    "dtype": "float32 or bfloat16; for generate and bench also auto. By default auto for generate, else float32.",
     "step": "Which step's weights. By default the newest.",
     "model": "A hub id or a folder.",
     "prompt": "The user's message.",

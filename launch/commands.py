@@ -11,6 +11,7 @@ from esopt.experiments.config import fields
 from esopt.experiments.loading import load_config
 from esopt.experiments.presets import PRESETS
 from esopt.launch import processes
+from esopt.models.config import AUTO
 from esopt.models.errors import UserError
 
 _BENCHMARKS = ("es", "agent", "memory", "growth", "grpo", "small", "learn", "scaling", "cope", "combee", "tools")
@@ -72,7 +73,18 @@ def _bench(argument: str | None = None, **flags: Any) -> str:
     run = importlib.import_module(f"esopt.experiments.bench.{argument}").run
     if unused := flags.keys() - inspect.signature(run).parameters.keys():
         raise UserError(f"`esopt bench {argument}` has no use for --{min(unused)}. Leave it out.")
+    if flags.get("dtype") == AUTO:
+        flags["dtype"] = _dtype_of_children()
     return json.dumps(run(**flags))
+
+
+def _dtype_of_children() -> str:
+    from esopt.core import target
+    from esopt.experiments.run import devices
+    from esopt.models import dtypes
+
+    with target.compiling_for(devices.of_a_child().target):
+        return dtypes.resolve(AUTO)
 
 
 COMMANDS = {

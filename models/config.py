@@ -7,6 +7,7 @@ from esopt.models.errors import UserError
 from esopt.models.options import Options, option
 
 DTYPES = ("float32", "bfloat16")
+AUTO = "auto"
 PATH_STARTS = (".", "/", "~")  # A model.name that begins otherwise may be a hub id.
 SMALL = "small"  # As model.name: a policy that is made for a device environment.
 
@@ -19,7 +20,11 @@ class ModelConfig(Options):
         resumable=True,  # A model may move; a resume compares the weights themselves.
     )
     revision: str | None = option(None, "Branch, tag or commit on the hub.", resumable=True)
-    dtype: str = option("float32", "Type of the weights and activations.", choices=DTYPES)
+    dtype: str = option(
+        AUTO,
+        "Type of the weights and activations. auto is bfloat16 on an accelerator that has it, else float32.",
+        choices=(AUTO, *DTYPES),
+    )
     attention: str = option(
         "auto",
         "fused runs attention as kernels, which a CPU only interprets; auto is fused on an accelerator.",

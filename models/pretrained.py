@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from esopt.models import decoder, hub, sharding
+from esopt.models import decoder, dtypes, hub, sharding
 from esopt.models.architecture import Architecture, read_architecture
 from esopt.models.chat import Chat
 from esopt.models.config import ModelConfig
@@ -16,9 +16,12 @@ from esopt.models.weights import StoredWeights
 class Pretrained:
     """Parts are read on first use, so a folder with no weights still gives the other two."""
 
-    config: ModelConfig
+    config: ModelConfig  # With its dtype resolved.
     folder: Path
     revision: str | None = None  # The commit, for a model from the hub.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "config", dataclasses.replace(self.config, dtype=dtypes.resolve(self.config.dtype)))
 
     @classmethod
     def find(cls, config: ModelConfig) -> "Pretrained":

@@ -6,7 +6,10 @@ import huggingface_hub.constants
 import jax
 import pytest
 
-from esopt.models.config import ModelConfig
+from esopt.config import ESConfig
+from esopt.core.target import Target
+from esopt.experiments import presets
+from esopt.models.config import ModelConfig, SamplingConfig
 from esopt.models.pretrained import Pretrained
 from esopt.rl.web import browsers
 from tests import tiny
@@ -112,6 +115,21 @@ def compilations():
 def children_compile_quickly(monkeypatch):
     jax.devices()  # This process reads the flags once.
     monkeypatch.setenv("XLA_FLAGS", quick_compiling())
+
+
+@pytest.fixture
+def retuned(monkeypatch):
+    """As in a later release on an accelerator, with other defaults in fields, algorithms and all presets."""
+    monkeypatch.setattr(Target, "has_bfloat16", True)
+    monkeypatch.setitem(ESConfig.__init__.__kwdefaults__, "shaping", "centered")
+    monkeypatch.setitem(SamplingConfig.__init__.__kwdefaults__, "top_k", 7)
+    monkeypatch.setitem(presets.VARIANTS, "policy_gradients", {"sampling.temperature": 0.7, "snr.top_p": 0.5})
+    monkeypatch.setitem(presets.VARIANTS, "eoh", {"traces": 3, "eoh.es": False})
+    changes = {"seed": 5, "steps": 7, "es.step_size": 0.123, "grpo.learning_rate": 0.5, "env.max_turns": 1}
+    changes |= {"model.name": "no/such-model", "mesh.model": 64, "sweep.methods": ("ppo",), "sweep.trials": 1}
+    for name, preset in presets.PRESETS.items():
+        changed = preset._replace(settings=preset.settings | changes, algorithm="dapo")
+        monkeypatch.setitem(presets.PRESETS, name, changed)
 
 
 @pytest.fixture

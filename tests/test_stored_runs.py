@@ -8,6 +8,8 @@ import pytest
 
 import esopt
 from esopt.experiments import inference
+from esopt.experiments.config import as_dict, as_json
+from esopt.experiments.configs import pinning
 from tests import runs, tiny
 from tests.stored import making
 
@@ -48,11 +50,23 @@ def test_the_checkpoint_and_the_seed_log_give_the_weights_of_that_time(stored, n
 
 
 @pytest.mark.parametrize("name", [*WITH_WEIGHTS, "combee", pytest.param("eoh", marks=pytest.mark.needs("sandbox"))])
-def test_the_same_command_resumes(stored, name):
-    before = esopt.read_metrics(stored / name)
+def test_the_same_command_resumes_with_its_settings_whatever_the_defaults_are_now(stored, name, retuned, caplog):
+    before, manifest = esopt.read_metrics(stored / name), json.loads((stored / name / "config.json").read_text())
     assert esopt.train(same_command(name), stored / name)["step"] == 4
+    assert json.loads((stored / name / "config.json").read_text())["config"].items() >= manifest["config"].items()
+    assert "seed=0" in caplog.text
     assert esopt.read_metrics(stored / name)[:3] == before and len(before) == 3
     assert_replays(stored / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "left_out", "message"),
+    [("es", "es.sigma_start", "es.sigma_start was 0.5"), ("dense", "model.dtype", 'model.dtype was "bfloat16"')],
+)
+def test_a_command_that_lacks_a_flag_does_not_continue_the_run(stored, name, left_out, message):
+    overrides = {field: value for field, value in RUNS[name]["overrides"].items() if field != left_out}
+    with pytest.raises(esopt.UserError, match=message):
+        esopt.train(esopt.load_config("quickstart", overrides), name)
 
 
 def test_a_runs_own_config_resumes_it(stored):
@@ -89,10 +103,12 @@ def test_more_steps_and_another_folder_get_their_own_remedies(stored, monkeypatc
     assert inference.evaluation_config(None, ".", {"env.name": "../env.py:Bytes"}).env.name == "../env.py:Bytes"
 
 
-def test_a_sweep_takes_another_seed(stored):
+def test_a_sweep_takes_another_seed_whatever_the_defaults_are_now(stored, retuned):
     before = (stored / "sweep/results.csv").read_text()
     assert [row["seed"] for row in esopt.sweep(same_command("sweep", **{"sweep.seeds": [0, 1]}), "sweep")] == [0, 1]
     assert (stored / "sweep/results.csv").read_text().startswith(before)
+    old, new = (json.loads((stored / f"sweep/cells/es/seed-{seed}/config.json").read_text()) for seed in (0, 1))
+    assert new["config"].items() >= (old["config"] | {"seed": 1}).items()
 
 
 CALLS = {
@@ -134,7 +150,8 @@ def test_a_newer_or_unknown_format_is_refused_by_name(stored, file, calls, edits
 
 def test_calls_and_commands_keep_their_arguments():
     now = making.surface()
-    for name, parameters in SURFACE["calls"].items():
+    generate = [own.replace("dtype='float32'", "dtype='auto'") for own in SURFACE["calls"]["generate"]]
+    for name, parameters in (SURFACE["calls"] | {"generate": generate}).items():
         kept, added = now["calls"][name][: len(parameters)], now["calls"][name][len(parameters) :]
         assert kept == parameters and all("=" in own for own in added), name
     for name, flags in SURFACE["flags"].items():
@@ -142,8 +159,9 @@ def test_calls_and_commands_keep_their_arguments():
         assert all(flags.get(flag) for flag, is_required in now["flags"][name].items() if is_required), name
 
 
-def test_fields_and_presets_keep_their_values():
-    """Or the command that began a run would no longer resume it."""
-    for name, own in [(None, {}), *PRESETS.items()]:
-        now = making.settings(*name.split()) if name else making.settings(esopt.Config(), "es")
-        assert {field: now[field] for field in SURFACE["defaults"]} == SURFACE["defaults"] | own, name
+def test_any_command_of_that_release_means_for_its_run_what_it_meant_then(retuned):
+    for name, changes in PRESETS.items():
+        preset, algorithm = name.split()
+        config = pinning.restore(esopt.load_config(preset, {"algorithm": algorithm}), {}, {}, "config.json")
+        now = as_json(as_dict(config))
+        assert {field: now[field] for field in SURFACE["defaults"]} == SURFACE["defaults"] | changes, name

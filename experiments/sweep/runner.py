@@ -9,11 +9,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
+from esopt.core import target
 from esopt.experiments import manifest, meshes, progress, signals, storage
-from esopt.experiments.config import named_code
-from esopt.experiments.loading import ConfigSource, load_config
+from esopt.experiments.config import Config, as_json, named_code
+from esopt.experiments.configs import pinning
+from esopt.experiments.loading import ConfigSource, choices, load_config
+from esopt.experiments.run import devices
 from esopt.experiments.sweep import cell as cells
 from esopt.experiments.sweep import plan, report
 from esopt.experiments.sweep.config import cells_of_part
@@ -34,12 +35,21 @@ def sweep(config: ConfigSource, workdir: str | os.PathLike[str], *, part: str | 
     """
     share = cells_of_part(part)
     config, store = load_config(config), Store(workdir)
-    planned = plan.cells(config)
-    own = planned[share]
+    if hosts.count() > 1:
+        raise UserError("A sweep cannot span processes. Give each process its own part, without jax.distributed.")
     # Another process could not import what a notebook or a script has defined.
     isolate = config.sweep.isolate and not any(address.startswith("__main__:") for _, address in named_code(config))
-    _check_meshes(own, isolate)
-    with store.claim(planned, own, config.sweep.axis):
+    found = devices.of_a_child() if isolate else devices.of_this_process()
+    is_new = not store.manifest.exists()
+    with target.compiling_for(found.target):
+        config = pinning.with_dtype(config) if is_new else _resumed(config, store)
+        command = {"choices": as_json(choices(config)), "defaults": pinning.record(config)}
+    planned = plan.cells(config)
+    own = planned[share]
+    for cell in own:
+        for candidate in ({}, *cell.candidates):
+            meshes.shape(cell.config(candidate), found.number)
+    with store.claim(planned, own, config.sweep.axis, command, is_new):
         settings = planned[0].settings
         progress.say(f"Each run has a budget of {settings['budget.amount']:,.10g} {settings['budget.unit']}.")
         for cell in own:
@@ -56,7 +66,7 @@ def sweep(config: ConfigSource, workdir: str | os.PathLike[str], *, part: str | 
     for warning in results.warnings():
         progress.say(warning)
     sources = manifest.source_digests(config)
-    if any(run["inputs"] | sources != run["inputs"] for found in results.found for run in found.runs.values()):
+    if any(run["inputs"] | sources != run["inputs"] for each in results.found for run in each.runs.values()):
         progress.say("The environment or checker was edited after some of these runs. For new ones, change --workdir.")
     if failures := [failure for failure in results.failures if failure[0] in {cell.name for cell in own}]:
         (name, what, cause), *others = failures
@@ -68,17 +78,15 @@ def sweep(config: ConfigSource, workdir: str | os.PathLike[str], *, part: str | 
     return results.rows()
 
 
-def _check_meshes(own: Sequence[Cell], isolate: bool) -> None:
-    if hosts.count() > 1:
-        raise UserError("A sweep cannot span processes. Give each process its own part, without jax.distributed.")
-    if isolate:  # Asking here would claim the accelerators that the cells' processes need.
-        asked = [sys.executable, "-c", "import jax; print(jax.device_count())"]
-        devices = int(subprocess.run(asked, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
-    else:
-        devices = jax.device_count()
-    for cell in own:
-        for candidate in ({}, *cell.candidates):
-            meshes.shape(cell.config(candidate), devices)
+def _resumed(config: Config, store: Store) -> Config:
+    """With the sweep's own defaults and type, which the cells that are added later get too."""
+    stored = store.read_manifest()
+    begun = [store.cell(name) for name in stored["cells"] if store.is_begun(name)]
+    config = pinning.restore(config, stored, stored.get("choices", {}), store.manifest)
+    read = {name for cell in begun for name in cell.settings}
+    algorithms = dict.fromkeys(cell.settings["algorithm"] for cell in begun)
+    pinning.note_kept_values(config, algorithms, lambda name: name in read or name.startswith("sweep."))
+    return pinning.with_dtype(config, begun[0].settings.get("model.dtype") if begun else None)
 
 
 def _run_apart(store: Store, cell: Cell, own: Sequence[Cell]) -> None:

@@ -55,12 +55,24 @@ class Store:
         return run / "result.json"
 
     @contextlib.contextmanager
-    def claim(self, cells: Sequence[Cell], own: Sequence[Cell], axis: str) -> Iterator[None]:
-        """Plans `cells`, which may add methods, horizons and seeds to earlier ones, and has sole use of `own`."""
+    def claim(
+        self, cells: Sequence[Cell], own: Sequence[Cell], axis: str, command: dict[str, Any], is_new: bool
+    ) -> Iterator[None]:
+        """Plans `cells`, which may add methods, horizons and seeds to earlier ones, and has sole use of `own`.
+
+        `command` has the `choices` and `defaults` that they came from. A sweep `is_new` if it had no manifest then.
+        """
         self._check_ours()
         with contextlib.ExitStack() as held:
             with storage.taking_turns(self.path):
                 before = self.read_manifest() if self.manifest.exists() else None
+                if is_new and before and before.get("defaults") != command["defaults"]:
+                    raise UserError(
+                        f"Another command has just begun a sweep in {self.path}, with other defaults or another "
+                        "model.dtype. To join it, run this command again."
+                    )
+                if before and any(map(self.is_begun, before["cells"])):
+                    command = {key: before[key] for key in command if key in before}
                 for cell in cells:
                     self._check_unchanged(cell)
                 for cell in own:  # All of them now, so that no other command changes the plan of one that waits.
@@ -74,6 +86,7 @@ class Store:
                     if cell in own or not plan.exists():
                         write(plan, dataclasses.asdict(cell))
                 now = {"format": FORMAT, "version": VERSION, "axis": axis, "cells": [cell.name for cell in cells]}
+                now |= command
                 if now != before:
                     write(self.manifest, now)  # Last, since a report needs the plan of every cell that it names.
             yield
@@ -111,8 +124,13 @@ class Store:
     def has_runs(self, cell: Cell) -> bool:
         return any(self.folder(cell).glob("*/config.json"))
 
+    def is_begun(self, name: str) -> bool:
+        """Whether the cell has runs, which fix its plan."""
+        folder = self.path / "cells" / name
+        return any(folder.glob("*/config.json")) and (folder / "plan.json").exists()
+
     def _check_unchanged(self, cell: Cell) -> None:
-        if not (self.has_runs(cell) and self.note(cell, "plan").exists()):
+        if not self.is_begun(cell.name):
             return
         before, now = (_fixed_part(plan) for plan in (self.cell(cell.name), cell))
         if changed := [name for name in now if before.get(name, now[name]) != now[name]]:

@@ -14,8 +14,7 @@ from unittest import mock
 
 import esopt
 from esopt.experiments import engines, signals
-from esopt.experiments.config import GROUP_OF, as_dict, as_json, changes_weights
-from esopt.experiments.presets import PRESETS
+from esopt.experiments.config import changes_weights
 from esopt.launch.commands import COMMANDS
 from esopt.launch.targets.command import TARGETS
 from esopt.launch.targets.target import REQUIRED
@@ -45,30 +44,11 @@ RUNS |= {"small": ("sudoku_small", _SMALL), "eoh": ("eoh_tsp", _EOH)}
 RUNS |= {"sweep": ("quickstart", _TEXT | _ES | _SWEEP | {"sweep.isolate": False})}
 
 
-def settings(source, algorithm):
-    return as_json(as_dict(esopt.load_config(source, {"algorithm": algorithm})))
-
-
 def surface():
-    """What a user's program may rely on. A preset holds the fields in which it differs from `defaults`."""
-    defaults = settings(esopt.Config(), "es")
-    chosen = {name: {preset.algorithm, "es", "grpo", "ppo"} for name, preset in PRESETS.items()} | {
-        "quickstart": set(GROUP_OF)
-    }
+    """What a user's program may rely on."""
     calls = {name: getattr(esopt, name) for name in esopt.__all__ if name not in ("Config", "UserError")}
     calls |= {f"ES.{name}": getattr(esopt.ES, name) for name in ("init", "ask", "tell")} | {"State": State}
-    return {
-        "calls": {name: _parameters(call) for name, call in calls.items()},
-        "flags": _flags(),
-        "defaults": defaults,
-        "presets": {
-            f"{name} {algorithm}": {
-                field: value for field, value in settings(name, algorithm).items() if value != defaults[field]
-            }
-            for name, algorithms in chosen.items()
-            for algorithm in sorted(algorithms)
-        },
-    }
+    return {"calls": {name: _parameters(call) for name, call in calls.items()}, "flags": _flags()}
 
 
 def _flags():
@@ -92,7 +72,7 @@ def digest(tensors):
     return hashlib.sha256(b"".join(name.encode() + tensors[name].tobytes() for name in sorted(tensors))).hexdigest()
 
 
-def _train_half(config, workdir, player=engines.player):
+def train_half(config, workdir, player=engines.player):
     def stop_at_2(config, engine, step):
         if step == 2:
             raise signals.Stopped
@@ -113,7 +93,7 @@ def main(folder):
     made = {}
     for name, (preset, overrides) in RUNS.items():
         config, made[name] = esopt.load_config(preset, overrides), {"preset": preset, "overrides": overrides}
-        (esopt.sweep if name == "sweep" else _train_half)(config, name)
+        (esopt.sweep if name == "sweep" else train_half)(config, name)
         if name != "sweep" and changes_weights(config):
             with tempfile.TemporaryDirectory() as out:
                 made[name]["weights"] = digest(tiny.read_tensors(esopt.export(name, out)))
@@ -125,13 +105,7 @@ def main(folder):
     for path in [*Path().rglob("history.jsonl"), *Path().rglob("commit_success.txt")]:
         path.write_text(path.read_text().replace(f"{Path.cwd()}/", "").replace(str(Path.home()), "~"))
     _write("runs.json", made)
-    write_surface()
-
-
-def write_surface():
-    promised = surface()
-    _write("presets.json", promised.pop("presets"))
-    Path("surface.json").write_text(json.dumps(promised, indent=1) + "\n")
+    Path("surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Where a config's values come from."""

@@ -1,0 +1,100 @@
+"""A run or a sweep keeps the defaults that it began with, so its command means the same in every later release.
+
+The command is resolved again over the stored defaults, and only then compared with the stored settings. So a flag that
+was changed or left out is still a difference, and a retuned preset is not.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from absl import logging
+
+from esopt.experiments import loading
+from esopt.experiments.config import Config, as_dict, as_json, why_ignored
+from esopt.experiments.configs import defaults
+from esopt.experiments.configs.defaults import Defaults
+from esopt.models import dtypes
+from esopt.models.config import AUTO
+from esopt.models.errors import UserError
+
+# The folder may be someone else's. It does not decide what runs here, which files are read or who is contacted.
+_NEVER_PINNED = (
+    *("env.checker", "env.train_file", "env.eval_file", "env.prompt_file", "env.skills", "trace2skill.source"),
+    *("sandbox.disabled", "web.chromium", "web.hosts", "writer.url", "writer.key_variable"),
+)
+
+
+def record(config: Config) -> dict[str, Any]:
+    """The `defaults` section of a manifest."""
+    return as_json(_with_resolved_dtype(loading.defaults_of(config))._asdict())
+
+
+def restore(config: Config, manifest: Mapping[str, Any], known: Mapping[str, Any], source: object) -> Config:
+    """`config` over the defaults in `manifest`, if those are of its preset. `known` are settings of the stored work."""
+    pinned = _read(manifest, loading.defaults_of(config), source)
+    if pinned is None:
+        return config
+    try:
+        restored = loading.over_defaults(config, pinned)
+        # A `dataclasses.replace` leaves no trace once its value has become the default.
+        now, then = as_json(as_dict(config)), as_json(as_dict(restored))
+        agreed = {name: value for name, value in now.items() if name in known and known[name] == value != then[name]}
+        return loading.load_config(restored, agreed)
+    except UserError:
+        return config  # Its choices do not fit those defaults, so it is another command. The comparison will say so.
+
+
+def with_dtype(config: Config, stored: str | None = None) -> Config:
+    """`config` with `auto` replaced by the `stored` type, or else by that of the current target."""
+    if config.model.dtype != AUTO:
+        return config
+    return loading.load_config(config, {"model.dtype": dtypes.resolve(stored or AUTO)})
+
+
+def resume(config: Config, manifest: Mapping[str, Any], source: object) -> Config:
+    """What `config` means for the run of `manifest`."""
+    restored = restore(config, manifest, manifest["config"], source)
+    note_kept_values(restored, [restored.algorithm], lambda name: not why_ignored(restored, name))
+    return with_dtype(restored, manifest["config"].get("model.dtype"))
+
+
+def note_kept_values(restored: Config, algorithms: Iterable[str], is_read: Callable[[str], bool]) -> None:
+    pinned, chosen = loading.defaults_of(restored), loading.choices(restored)
+    kept: dict[str, Any] = {}
+    for algorithm in algorithms:
+        then, now = (
+            as_json(as_dict(loading.resolve(_with_resolved_dtype(each), algorithm, {})))
+            for each in (pinned, defaults.current(pinned.preset))
+        )
+        kept |= {name: value for name, value in then.items() if value != now[name] and name not in chosen}
+    if listed := [f"{name}={json.dumps(value)}" for name, value in kept.items() if is_read(name)]:
+        logging.warning("Keeping the defaults that it began with, which differ here and now: %s.", ", ".join(listed))
+
+
+def _with_resolved_dtype(found: Defaults) -> Defaults:
+    return found._replace(fields=found.fields | {"model.dtype": dtypes.resolve(found.fields["model.dtype"])})
+
+
+def _read(manifest: Mapping[str, Any], now: Defaults, source: object) -> Defaults | None:
+    def checked(layer: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, Any]:
+        """Stored values, except for the fields that only the `present` layer may set."""
+        barred = (*_NEVER_PINNED, *["env.name"] * (":" in layer.get("env.name", "")))
+        pinned = {name: value for name, value in layer.items() if name in now.fields and name not in barred}
+        return pinned | {name: present[name] for name in barred if name in present}
+
+    try:
+        if "defaults" in manifest:
+            then: Defaults | None = Defaults(*(manifest["defaults"][name] for name in Defaults._fields))
+        else:
+            then = defaults.of_first_release(now.preset)
+        if then is None or then.preset != now.preset:
+            return None
+        return then._replace(
+            fields=now.fields | checked(then.fields, now.fields),
+            settings=checked(then.settings, now.settings),
+            policy_gradients=checked(then.policy_gradients, now.policy_gradients),
+            variants={name: checked(layer, now.variants.get(name, {})) for name, layer in then.variants.items()},
+        )
+    except (AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"{source} is damaged in its 'defaults' section. Restore it from a copy.") from error

@@ -1,0 +1,1 @@
+"""A run: its folder, its devices and how it stops."""
