@@ -39,7 +39,7 @@ class EvolutionStrategy:
     def __init__(self, model: Pretrained, config: ESConfig, seed: int) -> None:
         self.config, self._seed = config, seed
         self._scales = noise.tensor_scales(model.weights, config)
-        self._updater = Updater(config, seed, self._scales, model.weights, together=True)
+        self._updater = Updater(config, seed, self._scales, model.weights)
         self.history_header: dict[str, Any] | None = seed_log.header(model, seed, config, self._scales)
         self.weight_copies = weight_copies(config)
 

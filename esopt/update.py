@@ -20,7 +20,7 @@ import optax
 
 from esopt import noise
 from esopt.config import ESConfig
-from esopt.models import sharding, teams
+from esopt.models import sharding
 from esopt.models.decoder import Params
 from esopt.models.errors import Diverged
 from esopt.models.layers import LowRank
@@ -62,10 +62,7 @@ def move(
 
 
 class Updater:
-    """`scales` names the tensors that are trained. `start` is read, a tensor at a time, only for the decay.
-
-    If all teams make the update `together`, they share the drawing of dense noise.
-    """
+    """`scales` names the tensors that are trained. `start` is read, a tensor at a time, only for the decay."""
 
     def __init__(
         self,
@@ -73,10 +70,8 @@ class Updater:
         seed: int,
         scales: Mapping[str, float],
         start: Mapping[str, np.ndarray],
-        together: bool = False,
     ) -> None:
         self._config, self._seed, self._scales, self._start = config, seed, scales, start
-        self._shares_draws = together and config.rank == 0
         self._optimizer = None
         if config.optimizer is not None:
             self._optimizer = optimizers.named(config.optimizer, config.step_size, config.optimizer_args, "es")
@@ -97,9 +92,6 @@ class Updater:
         params = dict(state.params)
         axes = {name: sharding.weight_axes(name, params[name].shape) for name in self._scales}
         pairs = np.arange(len(coefficients))
-        if self._shares_draws:
-            coefficients = np.pad(coefficients, (0, -len(pairs) % teams.count()))
-            pairs = np.array(teams.share(range(len(coefficients))))
 
         keys = noise.tensor_keys(noise_key, self._scales, pairs)
         rounded = [name for name in self._scales if params[name].dtype == jnp.bfloat16]
@@ -109,8 +101,7 @@ class Updater:
             terms = (keys[name], coefficients[pairs], params[name].shape, config.rank)
             if self._optimizer is not None and noise.is_factored(params[name].shape, config.rank):
                 return noise.scaled_noise(*terms, (None, *axes[name]))  # All are held at once, so they stay factored.
-            total = noise.weighted_sum(*terms, axes[name])
-            return teams.total(total) if self._shares_draws else total
+            return noise.weighted_sum(*terms, axes[name])
 
         deltas, optimizer_state, finite = None, state.optimizer, {}
         if self._optimizer is not None:

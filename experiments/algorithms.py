@@ -1,6 +1,10 @@
 """From `config.algorithm` to the algorithm."""
 
+from typing import Any
+
 from esopt.experiments.config import GROUP_OF, Config, collapse_every
+from esopt.models import sharding
+from esopt.models.decoder import Params
 from esopt.models.pretrained import Pretrained
 from esopt.rl.algorithm import Algorithm
 from esopt.rl.envs import registry
@@ -22,3 +26,10 @@ def make(config: Config, model: Pretrained) -> Algorithm:
     teacher = Teacher(getattr(config, group), add_ons, chat, model.architecture, buckets=8 if on_device else 2)
     learner = Learner(model, config.sampling, teacher, config.seed, collapse_every(config))
     return GRPO(learner, config.grpo) if group == "grpo" else PPO(learner, model.architecture, config.ppo)
+
+
+def abstract_state(algorithm: Algorithm, params: Params) -> Any:
+    """The shapes, types and shardings of `algorithm.init(params)`, from abstract `params`."""
+    if isinstance(algorithm, GRPO | PPO):
+        return algorithm.learner.abstract_state(params)
+    return sharding.abstract_outputs(algorithm.init, params)

@@ -11,9 +11,10 @@ import numpy as np
 from absl import logging
 from orbax.checkpoint import v1 as ocp
 
+from esopt.distributed import mesh
 from esopt.experiments import storage
 from esopt.experiments.storage import AnyPath
-from esopt.models import hosts, teams
+from esopt.models import hosts
 from esopt.models.decoder import Params
 from esopt.models.errors import UserError, is_out_of_memory, within_memory
 from esopt.prompts.state import Learned, PromptState
@@ -52,7 +53,7 @@ def save(folder: AnyPath, step: int, state: Any, metrics: dict[str, float], keep
     try:
         with hosts.all_at_once(), storage.writing(folder), context:
             # Orbax wants some array, even of a state that is all text.
-            parts = teams.to_all(_parts(state)) or {"step": {"step": np.array(step)}}
+            parts = mesh.to_whole(_parts(state)) or {"step": {"step": np.array(step)}}
             text = {"learned": dataclasses.asdict(state.learned)} if isinstance(state, PromptState) else {}
             ocp.save_checkpointables(str(folder / str(step)), parts, custom_metadata={"metrics": metrics, **text})
     except UserError:
@@ -98,7 +99,8 @@ def restore_params(folder: AnyPath, step: int, like: Mapping[str, Any]) -> Param
 
 def _load(path: str, like: dict[str, Any]) -> dict[str, Any]:
     with hosts.all_at_once():
-        return teams.to_team(ocp.load_checkpointables(path, teams.to_all(like)))
+        loaded = ocp.load_checkpointables(path, mesh.to_whole(like))
+    return jax.tree.map(lambda leaf, wanted: mesh.to_local(leaf) if mesh.is_local(wanted) else leaf, loaded, like)
 
 
 @contextlib.contextmanager

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from absl import logging
 
+from esopt.distributed import mesh
 from esopt.experiments import checkpoints, jsonl, manifest
 from esopt.experiments.config import changes_weights
 from esopt.experiments.workdir import Workdir
-from esopt.models import hosts, teams
+from esopt.models import hosts
 from esopt.models.config import ModelConfig
 from esopt.models.decoder import Params
 from esopt.models.errors import UserError
@@ -120,6 +121,6 @@ def replay(
         raise UserError(f"--step must be 0 to {len(log.weights)}, the last step in {history}; not {step}.")
     base = _base(log.model, model)
     logging.warning("Replaying %d steps on %s.", step, base.address)
-    with teams.on_own_devices():
+    with mesh.on_local_devices():
         save_model(log.replay(base, step), base.folder, out, dtype, lambda: base.weights)
     return out

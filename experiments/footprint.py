@@ -16,22 +16,24 @@ import numpy as np
 
 from esopt import noise, strategy, update
 from esopt.core import target
+from esopt.distributed import mesh
 from esopt.experiments import algorithms
 from esopt.experiments.config import GROUP_OF, Config
 from esopt.experiments.configs import pinning
 from esopt.experiments.loading import load_config
-from esopt.models import decoder, decoding, generation, lanes, scoring, sharding, teams
+from esopt.models import decoder, decoding, generation, lanes, sharding
 from esopt.models.architecture import Architecture
 from esopt.models.decoder import Weights
 from esopt.models.errors import UserError
 from esopt.models.pretrained import Pretrained
 from esopt.rl import chunking, seeds
-from esopt.rl.gradients import objective, packing
+from esopt.rl.gradients.grpo import GRPO
+from esopt.rl.gradients.ppo import PPO
 
 
 class Request(NamedTuple):
     settings: dict[str, Any]
-    teams: int  # The simulated devices are those of one.
+    processes: int  # That the simulated devices stand for.
     memory: float  # Bytes on a device.
 
 
@@ -40,7 +42,7 @@ class _Training(NamedTuple):
 
     state: Any  # Abstract, with shardings.
     weight_copies: float
-    members: int  # That a team plays,
+    members: int  # That a replica plays,
     episodes: int  # and the episodes of each.
     held: dict[str, float]  # Beside the state.
     update: dict[str, float]
@@ -71,7 +73,7 @@ def _trained(config: Config, params: decoder.Params) -> dict[str, float]:
     return noise.tensor_scales(params, dataclasses.replace(config.es, scale="absolute"))  # type: ignore[arg-type]
 
 
-def _evolution(config: Config, params: decoder.Params, teams: int) -> _Training:
+def _evolution(config: Config, params: decoder.Params) -> _Training:
     es, scales = config.es, _trained(config, params)
     largest = max(scales, key=lambda name: params[name].size)
     axes = sharding.weight_axes(largest, params[largest].shape)
@@ -87,26 +89,25 @@ def _evolution(config: Config, params: decoder.Params, teams: int) -> _Training:
     directions = bool(es.optimizer) * (1 + (es.rank == 0)) * bytes_on_device(_in_float32([params[n] for n in scales]))
     state = sharding.abstract_outputs(update.Updater(es, 0, scales, {}).init, params)
     costs = {"directions": float(directions), "working": _working(program)}
-    return _Training(state, strategy.weight_copies(es), es.population // teams, config.tasks_per_step, {}, costs)
+    return _Training(
+        state, strategy.weight_copies(es), es.population // mesh.replicas(), config.tasks_per_step, {}, costs
+    )
 
 
-def _policy_gradients(config: Config, model: Pretrained, params: decoder.Params, teams: int) -> _Training:
+def _policy_gradients(config: Config, model: Pretrained, params: decoder.Params) -> _Training:
     algorithm, own = algorithms.make(config, model), getattr(config, GROUP_OF[config.algorithm])
-    state = sharding.abstract_outputs(algorithm.init, params)
-    parts, tasks = _in_float32(state.parts), math.ceil(config.tasks_per_step / teams)
-    totals = sharding.abstract_outputs(objective.no_totals, parts)
-    # At worst, the rollouts share nothing and every token is an action.
-    prefix, rest = packing.bucket(0, 2), packing.bucket(config.rollout.max_context, 2)
-    groups = math.ceil(tasks / own.minibatches)
-    rows = packing.micro_batch_shape(groups, own.group_size, prefix, rest, own.micro_batch_tokens)
-    sequences = scoring.Sequences(_ints(rows[0], 1, prefix, 1), _ints(*rows, rest, 1), *[_ints(*rows, rest)] * 3)
-    terms = objective.Terms(*[_ints(*rows, rest).update(dtype=np.float32)] * (7 if state.critic else 4))
-    goal = objective.Objective.of(model.architecture, config.sampling, own)
-    reference = parts["policy"] if own.kl_weight else None
-    program = objective.add_rollouts.lower(goal, totals, parts, reference, sequences, terms)
-    held = {"reference": float(bytes_on_device(params) * (own.kl_weight > 0))}
+    assert isinstance(algorithm, GRPO | PPO)
+    state = algorithm.learner.abstract_state(params)
+    groups = math.ceil(config.tasks_per_step / own.minibatches)
+    program, totals, reference = algorithm.learner.backward.lower(
+        _in_float32(state.parts), groups, config.rollout.max_context
+    )
+    held = {
+        "reference": float(bytes_on_device(jax.tree.map(lambda leaf: leaf.update(dtype=config.model.dtype), reference)))
+    }
     costs = {"gradients": float(bytes_on_device(totals)), "working": _working(program)}
-    return _Training(state, algorithm.weight_copies, 1, tasks * own.group_size, held, costs)
+    episodes = math.ceil(config.tasks_per_step / mesh.replicas()) * own.group_size
+    return _Training(state, algorithm.weight_copies, 1, episodes, held, costs)
 
 
 def _rollouts(
@@ -161,18 +162,18 @@ def _rollouts(
     }
 
 
-def measure(config: Config, teams: int, memory: float) -> dict[str, Any]:
+def measure(config: Config, memory: float) -> dict[str, Any]:
     model = Pretrained.find(config.model)
     architecture, dtype, by_es = model.architecture, config.model.dtype, config.algorithm == "es"
     params = model.abstract_params
-    training = _evolution(config, params, teams) if by_es else _policy_gradients(config, model, params, teams)
+    training = _evolution(config, params) if by_es else _policy_gradients(config, model, params)
     chunk_size = config.rollout.chunk_size or chunking.fitting_chunk_size(
         architecture, config.rollout.max_context, dtype, training.weight_copies, memory
     )
     shares_params = not by_es or config.es.rank > 0
     shapes = [
         chunking.batch_shape(training.members, training.episodes, chunk_size, shares_params),
-        chunking.batch_shape(1, math.ceil(config.eval_tasks / teams), chunk_size, True),
+        chunking.batch_shape(1, math.ceil(config.eval_tasks / mesh.replicas()), chunk_size, True),
     ]
     evaluation = dataclasses.replace(config, sampling=config.eval_sampling)
     held = {
@@ -205,8 +206,8 @@ def main() -> None:
     try:
         with target.compiling_for(target.Target("gpu")):
             config = pinning.with_dtype(load_config(Config(), request.settings))
-        with teams.on_mesh(config.mesh.model):
-            print(json.dumps(measure(config, request.teams, request.memory)))
+        with mesh.use(config.mesh.model, processes=request.processes):
+            print(json.dumps(measure(config, request.memory)))
     except UserError as error:
         print(json.dumps({"error": str(error)}))
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from esopt.distributed import mesh
 from esopt.experiments import (
     checkpoints,
     combinations,
@@ -26,7 +27,7 @@ from esopt.experiments.configs import pinning
 from esopt.experiments.loading import ConfigSource, load_config
 from esopt.experiments.stored import settings_to_reuse
 from esopt.experiments.workdir import Workdir
-from esopt.models import hosts, teams
+from esopt.models import hosts
 from esopt.models.config import MeshConfig, ModelConfig, SamplingConfig
 from esopt.models.decoder import Weights
 from esopt.models.errors import UserError
@@ -57,8 +58,8 @@ def evaluation_config(
                 f"folder where training began, or give --config.{name}."
             )
     # As many devices share the weights as did in training, as far as this machine has them.
-    mesh = MeshConfig(model=math.gcd(own.mesh.model, jax.device_count()))
-    return load_config(dataclasses.replace(own, mesh=mesh), overrides)
+    shape = MeshConfig(model=math.gcd(own.mesh.model, jax.device_count()))
+    return load_config(dataclasses.replace(own, mesh=shape), overrides)
 
 
 @memory.freed_on_failure
@@ -73,7 +74,7 @@ def evaluate(config: ConfigSource | None = None, workdir: str | os.PathLike[str]
             config = pinning.resume(config, manifest.read(run := Workdir(workdir)), run.config)
         combinations.check_environment(config)
         _, model_shards = meshes.shape(config, jax.device_count(), training=False)
-        with teams.on_mesh(model_shards):
+        with mesh.use(model_shards):
             return _evaluate(config) if workdir is None else _evaluate_run(config, Workdir(workdir))
 
 
@@ -117,7 +118,7 @@ def generate(model: str | os.PathLike[str], prompt: str, *, max_new_tokens: int 
             f"The prompt has {len(context)} tokens, and the model takes {architecture.max_positions} with the "
             "reply. Shorten it."
         )
-    with teams.on_own_devices():
+    with mesh.on_local_devices():
         stops = jnp.asarray(found.chat.stop_table(architecture.vocab_size, (), ()))
         sampler = Sampler(architecture, sampling, stops, architecture.max_positions)
         batch = Batch(sampler, Weights(found.weights.load()), (1, 1))

@@ -21,7 +21,6 @@ from esopt.rl import workers
 from esopt.rl.envs import device_protocol, registry
 
 _MOST_SIMULATED = 256
-_MOST_IN_A_HOST = 8
 _JAX_SHARE_OF_A_GPU = 0.75
 
 
@@ -41,8 +40,7 @@ def plan(config: ConfigSource, *, devices: int, memory_gb: float, processes: int
         )
     starts.check_small(config)
     population, model = meshes.shape(config, devices)
-    teams = 1 if devices // processes % model else processes
-    if devices // teams > _MOST_SIMULATED:
+    if devices // processes > _MOST_SIMULATED:
         raise UserError(f"A plan simulates up to {_MOST_SIMULATED} devices of one process. Give --processes too.")
     description, context = _model_and_context(config)
     with tempfile.TemporaryDirectory() as folder:
@@ -51,9 +49,7 @@ def plan(config: ConfigSource, *, devices: int, memory_gb: float, processes: int
             name: value for name, value in run_settings(config).items() if not name.startswith(("env.", "cope."))
         }
         settings |= {"model.name": folder, "rollout.max_context": max(context, 2)}
-        found = _simulate(footprint.Request(as_json(settings), teams, memory_gb * 1e9), devices // teams)
-    if processes == 1 and devices > _MOST_IN_A_HOST and config.algorithm != "es":
-        logging.warning("This is for one process. Give --processes: each may need its own optimiser state.")
+        found = _simulate(footprint.Request(as_json(settings), processes, memory_gb * 1e9), devices)
     if config.cope.weight:
         logging.warning("CoPE's pass is not counted. It holds a whole episode, with a prediction for every turn.")
     if _JAX_SHARE_OF_A_GPU * memory_gb < found["peak_gb"] <= memory_gb:

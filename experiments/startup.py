@@ -10,6 +10,7 @@ import jax
 from absl import logging
 
 from esopt import seed_log
+from esopt.distributed import mesh
 from esopt.experiments import (
     algorithms,
     checkpoints,
@@ -36,7 +37,7 @@ from esopt.experiments.config import (
 from esopt.experiments.configs import pinning
 from esopt.experiments.logbook import Logbook
 from esopt.experiments.workdir import Workdir
-from esopt.models import hosts, sharding, teams
+from esopt.models import hosts
 from esopt.models.config import SMALL
 from esopt.models.errors import UserError
 from esopt.models.pretrained import Pretrained
@@ -80,9 +81,9 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
     config = pinning.resume(config, stored, workdir.config) if stored else pinning.with_dtype(config)
     combinations.check(config)
     meshes.shape(config, jax.device_count())
-    with teams.on_mesh(config.mesh.model), contextlib.ExitStack() as stack:
-        if uses_gradients(config) and config.tasks_per_step < teams.count():
-            logging.warning("With fewer tasks_per_step than the %d processes, some play nothing.", teams.count())
+    with mesh.use(config.mesh.model), contextlib.ExitStack() as stack:
+        if uses_gradients(config) and config.tasks_per_step < mesh.replicas():
+            logging.warning("With fewer tasks_per_step than the %d processes, some play nothing.", mesh.replicas())
         take_over = stack.enter_context(workdir.claim()) if hosts.is_first() else lambda: None
         stored = _stored_manifest(workdir)
         if stored:
@@ -175,7 +176,7 @@ def _latest_state(
         return 0, algorithm.init(sources.starting_params(config, model) if model else {}), {}
     logging.warning("Resuming %s from step %d.", workdir.path, steps[-1])
     if model and changes_weights(config):
-        like = sharding.abstract_outputs(algorithm.init, model.abstract_params)
+        like = algorithms.abstract_state(algorithm, model.abstract_params)
         return steps[-1], *checkpoints.restore(workdir.checkpoints, steps[-1], like)
     state, metrics = checkpoints.restore(workdir.checkpoints, steps[-1], algorithm.init({}))
     return steps[-1], state._replace(params=model.weights.load() if model else {}), metrics

@@ -24,7 +24,7 @@ from esopt.experiments.config import Config, changes_weights, collapse_every
 from esopt.experiments.loading import ConfigSource, load_config
 from esopt.experiments.startup import Run, open_run
 from esopt.experiments.workdir import Workdir
-from esopt.models import hosts, teams
+from esopt.models import hosts
 from esopt.models.errors import UserError, within_memory
 from esopt.prompts.state import PromptLearner
 from esopt.rl import trajectory, transcripts
@@ -49,7 +49,7 @@ def run_to_end(config: Config, workdir: Workdir, quiet: bool = False) -> dict[st
 
         def may_continue() -> None:
             check_signals()
-            teams.check_peers()
+            hosts.check_peers()
 
         run.train_engine = engines.stoppable(run.train_engine, may_continue)
         run.eval_engine = engines.stoppable(run.eval_engine, may_continue)

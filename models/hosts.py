@@ -7,6 +7,7 @@ comes before anything else that needs them all.
 
 import contextlib
 import dataclasses
+import functools
 import pickle
 import re
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ import numpy as np
 from jax._src import distributed  # JAX has no public name for the coordinator's key-value store.
 from jax.experimental import multihost_utils
 
+from esopt.distributed import mesh
 from esopt.models.errors import PeerLost, UserError, is_out_of_memory
 
 T = TypeVar("T")
@@ -45,16 +47,6 @@ def is_first() -> bool:
     return count() == 1 or jax.process_index() == 0
 
 
-def in_lockstep() -> bool:
-    """Whether the current mesh spans processes."""
-    mesh = jax.sharding.get_mesh()
-    return not mesh.empty and mesh.is_multi_process
-
-
-def works_alone() -> bool:
-    return _channel.alone
-
-
 def is_lost_contact(error: BaseException) -> bool:
     return isinstance(error, PeerLost) or (count() > 1 and bool(_TRANSPORT.search(str(error))))
 
@@ -67,6 +59,19 @@ def all_know(error: BaseException) -> bool:
 def gather(value: T) -> list[T]:
     """Every process's `value`, which must pickle."""
     return [value] if count() == 1 else _exchange(value, None)
+
+
+def gather_replicas(value: T) -> list[T]:
+    """Every replica's `value`, in the mesh's order."""
+    if mesh.replicas() == 1:
+        return [value]
+    values = gather(value)
+    return [values[process] for process in mesh.current().processes]
+
+
+def sum_replicas(value: Any) -> Any:
+    """Of a number or a small NumPy array."""
+    return functools.reduce(np.add, gather_replicas(value))
 
 
 def from_first(work: Callable[[], T]) -> T:
@@ -90,7 +95,7 @@ def failing_together(*kinds: type[BaseException]) -> Iterator[None]:
     try:
         yield
     except shared as error:
-        if is_out_of_memory(error.__cause__) and in_lockstep():
+        if is_out_of_memory(error.__cause__) and mesh.in_lockstep():
             _channel.broken = True  # The others are waiting inside a compiled program.
         if all_know(error) or _channel.broken:
             raise
@@ -115,9 +120,19 @@ def all_at_once() -> Iterator[None]:
         raise
 
 
+@contextlib.contextmanager
+def on_whole_mesh() -> Iterator[None]:
+    """For programs that span all devices. Wait for their results inside the block, and raise UserErrors outside."""
+    with all_at_once(), mesh.whole():
+        yield
+
+
 def check_peers() -> None:
-    """Raises the error that another process has announced, if any, so that long work need not be finished first."""
-    if count() > 1 and _store().key_value_dir_get(_alarm()):
+    """Raises the error that another process has announced, if any, so that long work need not be finished first.
+
+    In lockstep, all must see the error at the same point, or a compiled program would hang.
+    """
+    if count() > 1 and not _channel.alone and (mesh.in_lockstep() or _store().key_value_dir_get(_alarm())):
         gather(None)
 
 

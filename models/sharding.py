@@ -2,24 +2,28 @@
 
 Everything here reads the mesh of the enclosing `jax.set_mesh`. On one device there is none, and nothing here has any
 effect. A rule only ever shards an axis that the mesh divides, so every model runs on every mesh.
+
+On the whole mesh of several replicas, the population axis consists of two mesh axes. So take its name from
+`member_axis`, and its size from `shards`.
 """
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from esopt.core import target
-
-POPULATION, MODEL = "population", "model"
+from esopt.distributed import mesh
+from esopt.distributed.mesh import MODEL, POPULATION, REPLICA
 
 Axes = tuple[str | tuple[str, ...] | None, ...]  # For each axis of an array, the mesh axes that it is split over.
 Shape = tuple[int, ...]
+Rule = Callable[[str, Shape], Axes]  # From a tensor's name and shape.
 Tree = TypeVar("Tree")
 
 # As in Megatron, a block's first matrices are split by output and its last by input: one all-reduce for each pair.
@@ -27,8 +31,20 @@ _SPLIT_BY_INPUT = re.compile(r"\.(o_proj|out_proj|down_proj)\.")
 _LAYER_BIAS = re.compile(r"_proj\.bias$")
 
 
+def _size(*names: str) -> int:
+    return math.prod(jax.sharding.get_abstract_mesh().shape.get(name, 1) for name in names)
+
+
+def _population_axes() -> tuple[str, ...]:
+    return tuple(name for name in (REPLICA, POPULATION) if _size(name) > 1)
+
+
+def _entry(names: tuple[str, ...]) -> str | tuple[str, ...] | None:
+    return names if len(names) > 1 else next(iter(names), None)
+
+
 def shards(axis: str) -> int:
-    return jax.sharding.get_abstract_mesh().shape.get(axis, 1)
+    return _size(*_population_axes()) if axis == POPULATION else _size(axis)
 
 
 def model_axes(shape: Shape, preferred: tuple[int, ...]) -> Axes:
@@ -45,17 +61,28 @@ def weight_axes(name: str, shape: Shape) -> Axes:
 
 
 def spread_axes(name: str, shape: Shape) -> Axes:
-    """For what no forward pass reads, such as gradients and their moments: split over the population axis too."""
-    axes, count = weight_axes(name, shape), shards(POPULATION)
-    if count > 1 and len(shape) == 2:
-        for index in sorted(range(2), key=lambda index: axes[index] is not None):
-            if shape[index] % (count * (shards(MODEL) if axes[index] else 1)) == 0:
-                return (*axes[:index], (MODEL, POPULATION) if axes[index] else POPULATION, *axes[index + 1 :])
-    return axes
+    """For what is not played, such as gradients and their moments: sharded over the population axis too.
+
+    If that axis divides no dimension, as with three hosts, each of its two parts is tried alone. Vectors are too small
+    to be worth a collective.
+    """
+    names: list[tuple[Any, ...]] = [(axis,) if axis else () for axis in weight_axes(name, shape)]
+
+    def add(*more: str) -> bool:
+        for index in sorted(range(len(shape)), key=lambda index: len(names[index])):
+            if shape[index] % _size(*names[index], *more) == 0:
+                names[index] += more
+                return True
+        return False
+
+    if len(shape) > 1 and not add(*_population_axes()):
+        for axis in sorted(_population_axes(), key=_size, reverse=True):
+            add(axis)
+    return tuple(map(_entry, names))
 
 
-def member_axis(members: int) -> str | None:
-    return POPULATION if shards(POPULATION) > 1 and members % shards(POPULATION) == 0 else None
+def member_axis(members: int) -> str | tuple[str, ...] | None:
+    return _entry(_population_axes()) if members % shards(POPULATION) == 0 else None
 
 
 def constrain(array: jax.Array, axes: Axes) -> jax.Array:
@@ -75,14 +102,29 @@ def replicated(tree: Tree) -> Tree:
     return jax.tree.map(functools.partial(constrain, axes=()), tree)
 
 
-def by_name(rule: Callable[[str, Shape], Axes], tree: Tree) -> Tree:
-    """Constrains each leaf by the innermost dictionary key above it, which is its tensor's name if it has one."""
+def by_replica(array: jax.Array) -> jax.Array:
+    """[replicas x P, ...], for a result of which each replica's hosts read their P rows."""
+    return constrain(array, (REPLICA,) if _size(REPLICA) > 1 else ())
 
-    def place(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
+
+def _map_by_name(place: Callable[[Any, Axes], Any], rule: Rule, tree: Tree) -> Tree:
+    def visit(path: tuple[Any, ...], leaf: Any) -> Any:
         keys = [str(step.key) for step in path if isinstance(step, jax.tree_util.DictKey)]
-        return constrain(leaf, rule(keys[-1] if keys else "", jnp.shape(leaf)))
+        return place(leaf, rule(keys[-1] if keys else "", np.shape(leaf)))
 
-    return jax.tree.map_with_path(place, tree)
+    return jax.tree.map_with_path(visit, tree)
+
+
+def by_name(rule: Rule, tree: Tree) -> Tree:
+    """Constrains each leaf by the innermost dictionary key above it, which is its tensor's name if it has one."""
+    return _map_by_name(constrain, rule, tree)
+
+
+def abstract_by_name(rule: Rule, tree: Tree) -> Tree:
+    """The shapes, types and shardings that `by_name` would give."""
+    return _map_by_name(
+        lambda leaf, axes: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement(axes)), rule, tree
+    )
 
 
 def paced(results: Tree) -> Tree:
@@ -93,17 +135,16 @@ def paced(results: Tree) -> Tree:
 
 def placement(axes: Axes = ()) -> jax.sharding.Sharding:
     """Outside `jit`."""
-    mesh = jax.sharding.get_mesh()
-    if mesh.empty:
-        return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-    return NamedSharding(mesh, PartitionSpec(*axes))
+    if (entered := jax.sharding.get_mesh()).empty:
+        return jax.sharding.make_single_device_sharding(mesh.current().local.devices.item())
+    return NamedSharding(entered, PartitionSpec(*axes))
 
 
-def put_weight(name: str, shape: Shape, read: Callable[[Any], np.ndarray]) -> jax.Array:
+def put_weight(name: str, shape: Shape, read: Callable[[Any], np.ndarray], rule: Rule = weight_axes) -> jax.Array:
     """`read` is given a tuple of slices, and only those of this process's devices."""
     if jax.sharding.get_mesh().empty:
         return jax.device_put(read((slice(None),) * len(shape)), may_alias=False)
-    return jax.make_array_from_callback(shape, placement(weight_axes(name, shape)), read)
+    return jax.make_array_from_callback(shape, placement(rule(name, shape)), read)
 
 
 def abstract_weight(name: str, shape: Shape, dtype: str) -> Any:

@@ -105,10 +105,10 @@ class StoredWeights(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self.shapes)
 
-    def load(self) -> decoder.Params:
-        return {name: self.on_devices(name) for name in self}
+    def load(self, rule: sharding.Rule = sharding.weight_axes) -> decoder.Params:
+        return {name: self.on_devices(name, rule) for name in self}
 
-    def on_devices(self, name: str) -> jax.Array:
+    def on_devices(self, name: str, rule: sharding.Rule = sharding.weight_axes) -> jax.Array:
         """A process reads only the shards of its own devices."""
 
         def read(slices: tuple[slice, ...]) -> np.ndarray:
@@ -119,7 +119,7 @@ class StoredWeights(Mapping[str, np.ndarray]):
                 )
             return shard
 
-        return sharding.put_weight(name, self.shapes[name], read)
+        return sharding.put_weight(name, self.shapes[name], read, rule)
 
     @functools.cached_property
     def fingerprint(self) -> str:

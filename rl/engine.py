@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from absl import logging
 
-from esopt.models import teams
+from esopt.distributed import mesh
+from esopt.models import hosts
 from esopt.models.decoder import Params, Weights
 from esopt.models.errors import UserError
 from esopt.rl.config import EnvConfig
@@ -55,9 +56,9 @@ class Engine(Protocol):
 def in_shares(
     size: int, seeds: Sequence[int], play: Callable[[Sequence[int], Sequence[int]], list[list[Trajectory]]]
 ) -> list[list[Trajectory]]:
-    """Each team does `play(members, seeds)` for its share of the `size` members, or of one member's tasks."""
-    members, tasks = (teams.share(range(size)), seeds) if size > 1 else (range(1), teams.share(seeds))
-    played = list(itertools.chain(*teams.gather(play(members, tasks) if members and tasks else [])))
+    """Each replica does `play(members, seeds)` for its share of the `size` members, or of one member's tasks."""
+    members, tasks = (mesh.share(range(size)), seeds) if size > 1 else (range(1), mesh.share(seeds))
+    played = list(itertools.chain(*hosts.gather_replicas(play(members, tasks) if members and tasks else [])))
     return played if size > 1 else [list(itertools.chain(*played))]
 
 

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from absl import logging
 
+from esopt.distributed import mesh
 from esopt.models import generation, hosts
 from esopt.models.config import SamplingConfig
 from esopt.models.decoder import Weights
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 def _on_own_host(call: Callable[[dict[Row, Any]], dict[Row, T]], inputs: dict[Row, Any]) -> dict[Row, T]:
     """In lockstep, every process follows all episodes, and a row's environment lives on one of them."""
-    if not hosts.in_lockstep():
+    if not mesh.in_lockstep():
         return call(inputs)
     own = {row: given for row, given in inputs.items() if sum(row) % hosts.count() == jax.process_index()}
     return dict(sorted(item for results in hosts.gather(call(own)) for item in results.items()))

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from esopt.models import generation, sharding, teams
+from esopt.distributed import mesh
+from esopt.models import generation, hosts, sharding
 from esopt.models.config import SamplingConfig
 from esopt.models.decoder import Weights
 from esopt.models.errors import UserError
@@ -43,7 +44,7 @@ class Embedded:
     ) -> list[Completion | None]:
         (stop,) = {request.stop for request in requests}
         contexts = [self._context(request) for request in requests]
-        share, replies = teams.share(range(len(requests))), list[Reply]()
+        share, replies = mesh.share(range(len(requests))), list[Reply]()
         members, rows = self._shape(len(requests), population)
         for first in range(0, len(share), members * rows):
             chunk = share[first : first + members * rows]
@@ -58,13 +59,15 @@ class Embedded:
                 len(context),
                 len(reply.tokens),
             )
-            for request, context, reply in zip(requests, contexts, itertools.chain(*teams.gather(replies)), strict=True)
+            for request, context, reply in zip(
+                requests, contexts, itertools.chain(*hosts.gather_replicas(replies)), strict=True
+            )
         ]
 
     def _shape(self, requests: int, population: Population) -> tuple[int, int]:
         """(members, rows of each). Each shape is a compilation, so all plain batches but a lone call share one."""
         if population.size > 1:
-            share = -(-requests // teams.count())
+            share = -(-requests // mesh.replicas())
             return chunking.batch_shape(max(share, 2), 1, self._chunk_size, population.shares_params)
         return 1, sharding.shards(sharding.POPULATION) * (self._chunk_size if requests > 1 else 1)
 

@@ -17,11 +17,13 @@ from typing import Any
 import jax
 import tqdm
 
+from esopt.distributed import mesh
 from esopt.experiments.bench import harness
 from esopt.experiments.bench.workload import DEFAULT_MODEL, Workload
 from esopt.models.errors import UserError
 
 _generation: harness.Job  # Of a worker process.
+_open = contextlib.ExitStack()  # For as long as it lives.
 
 
 def _start(work: Workload, core: int, coordinator: str, processes: int, index: int) -> None:
@@ -35,6 +37,7 @@ def _start(work: Workload, core: int, coordinator: str, processes: int, index: i
 
     if processes > 1:
         cluster.join(coordinator, processes, index)
+    _open.enter_context(mesh.use(1))
     _generation = jax_sides.training(work, {})
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from esopt.distributed import mesh
 from esopt.experiments import algorithms, engines, starts
 from esopt.experiments.config import GROUP_OF, Config
 from esopt.experiments.loading import load_config
-from esopt.models import teams
 from esopt.rl.algorithm import Clock
 
 _CRITIC_STEPS = 20
@@ -70,7 +70,7 @@ def estimates(config: Config, batches: int) -> Iterator[tuple[np.ndarray, int]]:
     """Each as one vector, with the episodes that it took. PPO's critic is fitted first, and goes on learning."""
     config = _as_estimator(config)
     warmup = config.ppo.critic_warmup if config.algorithm == "ppo" else 0
-    with teams.on_mesh(config.mesh.model), engines.open_env(config, "train") as env:
+    with mesh.use(config.mesh.model), engines.open_env(config, "train") as env:
         model = starts.find_model(config)
         algorithm, start = algorithms.make(config, model), dict(model.weights)
         engine = engines.build_engine(config, "train", env, model, algorithm.weight_copies)

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from esopt.models import scoring, sharding, teams
+from esopt.distributed import mesh
+from esopt.models import hosts, scoring, sharding
 from esopt.models.architecture import Architecture
 from esopt.models.decoder import PAD, Params
 from esopt.rl.gradients.packing import bucket
@@ -30,11 +31,11 @@ def cross_score(
     fitting = min(_TOKENS_AT_ONCE // (history + rows * length), chunk_size // rows, bucket(len(prompts), 1))
     count = sharding.shards(sharding.POPULATION) * max(fitting, 1)
     scores = np.zeros((len(pieces), len(prompts)))
-    for column, row in teams.share(list(itertools.product(range(0, len(prompts), count), range(0, len(pieces), rows)))):
+    for column, row in mesh.share(list(itertools.product(range(0, len(prompts), count), range(0, len(pieces), rows)))):
         own_prompts, own_pieces = prompts[column : column + count], pieces[row : row + rows]
         found = _summed(architecture, params, _fill(own_prompts, own_pieces, count, rows, history, length))
         scores[row : row + rows, column : column + count] = np.asarray(found)[: len(own_prompts), : len(own_pieces)].T
-    return np.sum(teams.gather(scores), axis=0)
+    return hosts.sum_replicas(scores)
 
 
 def _fill(

@@ -1,4 +1,4 @@
-"""The gradient of one minibatch, summed over its micro-batches and over the teams."""
+"""The gradient of one minibatch, summed over its micro-batches on the whole mesh."""
 
 import dataclasses
 import functools
@@ -11,10 +11,11 @@ import jax
 import numpy as np
 import optax
 
-from esopt.models import sharding, teams
+from esopt.distributed import mesh
+from esopt.models import hosts, scoring, sharding
 from esopt.models.decoder import Params
 from esopt.models.pretrained import Pretrained
-from esopt.rl.gradients import cope, losses, objective
+from esopt.rl.gradients import cope, losses, objective, packing
 from esopt.rl.gradients.config import PolicyGradientConfig
 from esopt.rl.gradients.lessons import Lesson
 from esopt.rl.gradients.objective import Objective, Parts, Terms, Totals
@@ -42,21 +43,44 @@ class Backward:
     cope_weight: float
 
     @functools.cached_property
-    def _reference(self) -> Params | None:
-        """Read from the base model, so that checkpoints need not hold it."""
-        return self.model.weights.load() if self.config.kl_weight else None
+    def reference(self) -> Params | None:
+        """Sharded over all devices. It is read from the base model, so that checkpoints need not hold it."""
+        if not self.config.kl_weight:
+            return None
+        with mesh.whole():
+            return self.model.weights.load(sharding.spread_axes)
 
     def totals(
         self, parts: Parts, lesson: Lesson, credit: Credit, groups: np.ndarray, previews: Sequence[list[cope.Preview]]
     ) -> Totals | None:
         """Of the rollouts of `groups`, and of the `previews` of some groups. None if nothing has a gradient."""
         totals = self._of_rollouts(parts, lesson.packed, self._tables(lesson, credit, groups))
-        rows, add = teams.share(list(itertools.chain(*previews))), objective.add_previews
-        for sequences, weights in cope.micro_batches(rows, self.config.micro_batch_tokens // _PREVIEW_BATCH_SHARE):
-            so_far = totals or objective.no_totals(parts)
-            totals = add(self.objective, so_far, parts["policy"], sequences, weights / len(previews), self.cope_weight)
-            sharding.paced(totals)
-        return objective.over_teams(totals, parts)
+        if not previews:
+            return totals
+        rows, add = mesh.share(list(itertools.chain(*previews))), objective.add_previews
+        with hosts.on_whole_mesh():
+            for sequences, weights in cope.micro_batches(rows, self.config.micro_batch_tokens // _PREVIEW_BATCH_SHARE):
+                batch = mesh.global_batch((sequences, weights / len(previews)))
+                so_far = totals or objective.no_totals(parts)
+                totals = sharding.paced(add(self.objective, so_far, parts["policy"], *batch, self.cope_weight))
+            return jax.block_until_ready(totals)
+
+    def lower(self, parts: Parts, groups: int, context: int) -> tuple[jax.stages.Lowered, Totals, Params | None]:
+        """The program for a micro-batch out of so many `groups`, with its abstract totals and reference.
+
+        It takes the worst case: rollouts of `context` tokens that share nothing, and in which every token is an action.
+        """
+        config, prefix, rest = self.config, packing.bucket(0, 2), packing.bucket(context, 2)
+        shape = packing.micro_batch_shape(groups, config.group_size, prefix, rest, config.micro_batch_tokens)
+        ids: Any = jax.ShapeDtypeStruct((*shape, rest), np.int32)
+        shared, rows = ids.update(shape=(shape[0], 1, prefix, 1)), ids.update(shape=(*shape, rest, 1))
+        sequences = scoring.Sequences(shared, rows, ids, ids, ids)
+        terms = Terms(*[ids.update(dtype=np.float32)] * (7 if "head" in parts else 4))
+        with mesh.whole():
+            totals = sharding.abstract_by_name(sharding.spread_axes, jax.eval_shape(objective.no_totals, parts))
+            reference = sharding.abstract_by_name(sharding.spread_axes, parts["policy"]) if config.kl_weight else None
+            batch = mesh.global_batch((sequences, terms))
+            return objective.add_rollouts.lower(self.objective, totals, parts, reference, *batch), totals, reference
 
     def norms(self, parts: Parts, lesson: Lesson, credit: Credit, groups: np.ndarray) -> dict[str, float]:
         """Of the policy's gradient from the advantages alone, and from the KL and entropy terms alone."""
@@ -66,8 +90,9 @@ class Backward:
             tables = tables._replace(value_weights=nothing)
         alone = {"task": tables._replace(regulariser_weights=nothing), "regularizer": tables._replace(weights=nothing)}
         for name, own in alone.items():
-            totals = objective.over_teams(self._of_rollouts(parts, lesson.packed, own), parts)
-            norms[f"pg/grad_norm_{name}"] = float(_norm(totals.gradients["policy"])) if totals else 0.0
+            totals = self._of_rollouts(parts, lesson.packed, own)
+            with hosts.on_whole_mesh():
+                norms[f"pg/grad_norm_{name}"] = float(_norm(totals.gradients["policy"])) if totals else 0.0
             del totals
         jax.monitoring.record_event_time_span(UNCOUNTED_WORK, started, time.time())
         return norms
@@ -87,14 +112,16 @@ class Backward:
         return Terms(*tables)
 
     def _of_rollouts(self, parts: Parts, packed: Packed, tables: Any) -> Totals | None:
-        """This team's share. A group with no gradient, such as a tied one, counts in the weights but is skipped."""
+        """A group with no gradient, such as a tied one, counts in the weights but is skipped."""
         regularised = bool(self.config.kl_weight or self.config.entropy_weight)
         pulls = abs(tables.advantages) * tables.weights + regularised * tables.regulariser_weights
         if tables.value_weights is not None:
             pulls += tables.value_weights
-        totals, add = None, objective.add_rollouts
-        for batch in packed.micro_batches(np.flatnonzero(pulls.reshape(len(packed.kept), -1).any(axis=1))):
-            terms = jax.tree.map(batch.gather, tables)
-            so_far = totals or objective.no_totals(parts)
-            totals = sharding.paced(add(self.objective, so_far, parts, self._reference, batch.sequences, terms))
-        return totals
+        # Reading the reference can fail in one process, which the others must hear of before they start.
+        totals, add, reference = None, objective.add_rollouts, self.reference
+        with hosts.on_whole_mesh():
+            for batch in packed.micro_batches(np.flatnonzero(pulls.reshape(len(packed.kept), -1).any(axis=1))):
+                inputs = mesh.global_batch((batch.sequences, jax.tree.map(batch.gather, tables)))
+                so_far = totals or objective.no_totals(parts)
+                totals = sharding.paced(add(self.objective, so_far, parts, reference, *inputs))
+            return jax.block_until_ready(totals)

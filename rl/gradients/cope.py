@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from esopt.models import scoring, sharding
+from esopt.distributed import mesh
+from esopt.models import hosts, scoring
 from esopt.models.architecture import Architecture
 from esopt.models.chat import Chat
 from esopt.models.decoder import PAD, Params
@@ -99,22 +100,25 @@ def _text_branches(episode: Trajectory, turns: Sequence[Turn], config: CoPEConfi
 
 
 def micro_batches(rows: Sequence[Preview], tokens_at_once: int) -> Iterator[tuple[scoring.Sequences, np.ndarray]]:
-    """With the targets' weights [P, 1, A]. Successes differ widely in length, so each batch has a size of its own."""
-    waiting = sorted(
-        ((tuple(packing.bucket(size, 1) for size in row.sizes), row) for row in rows), key=lambda pair: -sum(pair[0])
-    )
-    while waiting:
-        sizes = waiting[0][0]
-        room = sharding.shards(sharding.POPULATION) * max(tokens_at_once // (sizes[0] + sizes[1]), 1)
-        taken = [index for index, (own, _) in enumerate(waiting) if np.less_equal(own, sizes).all()][:room]
-        yield _fill([waiting[index][1] for index in taken], room, *sizes)
-        waiting = [pair for index, pair in enumerate(waiting) if index not in taken]
+    """This replica's rows of each, with the targets' weights [P, 1, A]. All replicas get the same shapes.
+
+    Successes differ widely in length, so each batch has a size of its own.
+    """
+    sizes = [(*(packing.bucket(size, 1) for size in row.sizes), row.branches[0].tokens.shape[1]) for row in rows]
+    queues = hosts.gather_replicas(dict(sorted(enumerate(sizes), key=lambda pair: -sum(pair[1]))))
+    while any(queues):
+        largest = max((size for queue in queues for size in queue.values()), key=sum)
+        room = mesh.local_shards() * max(tokens_at_once // (largest[0] + largest[1]), 1)
+        taken = [[row for row, size in queue.items() if np.less_equal(size, largest).all()][:room] for queue in queues]
+        yield _fill([rows[index] for index in taken[mesh.replica_index()]], room, *largest)
+        for queue, indices in zip(queues, taken, strict=True):
+            for index in indices:
+                del queue[index]
 
 
 def _fill(
-    rows: Sequence[Preview], count: int, history: int, tokens: int, targets: int
+    rows: Sequence[Preview], count: int, history: int, tokens: int, targets: int, columns: int
 ) -> tuple[scoring.Sequences, np.ndarray]:
-    columns = rows[0].branches[0].tokens.shape[1]
     prefix, rest = (np.full((count, 1, length, columns), PAD, np.int32) for length in (history, tokens))
     forks, weights = np.zeros((count, 1, tokens, 2), np.int32), np.zeros((count, 1, targets), np.float32)
     sources, ids = np.zeros((2, count, 1, targets), np.int32)

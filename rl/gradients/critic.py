@@ -11,13 +11,12 @@ from esopt.models.architecture import Architecture
 from esopt.models.decoder import Params, Weights
 
 
-@functools.partial(jax.jit, static_argnames=("architecture", "separate"))
 def init(architecture: Architecture, policy: Params, separate: bool) -> dict[str, Params]:
     """The float32 parts: a "head" that starts at 0 and, if `separate`, a "critic" that starts as the policy."""
     parts = {"head": {"weight": jnp.zeros(architecture.width), "bias": jnp.zeros(())}}
     if separate:
         parts["critic"] = {name: jnp.array(policy[name], jnp.float32) for name in policy if name != "lm_head.weight"}
-    return sharding.by_name(sharding.spread_axes, parts)
+    return parts
 
 
 def hidden_states(
@@ -27,7 +26,7 @@ def hidden_states(
     network = parts["policy"]
     if "critic" in parts:
         network = {name: tensor.astype(Weights(network).dtype) for name, tensor in parts["critic"].items()}
-        network = sharding.by_name(sharding.weight_axes, network)
+        network = sharding.by_name(sharding.spread_axes, network)  # Cast before it is gathered.
     return scoring.hidden_states(architecture, network, sequences, remat)
 
 
@@ -40,4 +39,4 @@ def apply_head(head: Params, hidden: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnames="architecture")
 def values(architecture: Architecture, parts: Mapping[str, Params], sequences: scoring.Sequences) -> jax.Array:
     """[P, B, A], of the state before each target."""
-    return sharding.replicated(apply_head(parts["head"], hidden_states(architecture, parts, sequences, remat=False)))
+    return sharding.by_replica(apply_head(parts["head"], hidden_states(architecture, parts, sequences, remat=False)))

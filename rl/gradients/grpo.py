@@ -19,14 +19,14 @@ class GRPO:
     history_header: dict[str, Any] | None = None
 
     def __init__(self, learner: Learner, config: GRPOConfig) -> None:
-        self._learner, self._config = learner, config
-        self.weight_copies = learner.weight_copies(networks=1)
+        self.learner, self._config = learner, config
+        self.weight_copies = learner.weight_copies()
 
     def init(self, params: Params) -> GradientState:
-        return self._learner.init(params, {})
+        return self.learner.init(params)
 
     def step(self, state: GradientState, clock: Clock, play: Play) -> tuple[GradientState, StepReport]:
-        config, learner, teacher = self._config, self._learner, self._learner.teacher
+        config, learner, teacher = self._config, self.learner, self.learner.teacher
         played = learner.play(state, play)
         informative, tasks, draws = teacher.informative(played), len(played), 1
         while draws < config.max_draws and len(informative) < tasks:

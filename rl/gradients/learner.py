@@ -11,7 +11,8 @@ import numpy as np
 import optax
 from absl import logging
 
-from esopt.models import sharding
+from esopt.distributed import mesh
+from esopt.models import hosts, sharding
 from esopt.models.config import SamplingConfig
 from esopt.models.decoder import Params, Weights
 from esopt.models.errors import Diverged
@@ -19,6 +20,7 @@ from esopt.models.pretrained import Pretrained
 from esopt.rl import optimizers
 from esopt.rl.algorithm import Clock, Play
 from esopt.rl.engine import Unperturbed
+from esopt.rl.gradients import critic
 from esopt.rl.gradients.backward import Backward, Credit
 from esopt.rl.gradients.config import PPOConfig
 from esopt.rl.gradients.cope import Preview
@@ -27,6 +29,8 @@ from esopt.rl.gradients.objective import Objective, Parts, Totals
 
 
 class GradientState(NamedTuple):
+    """Each replica has its own `params` and `tied`. The rest is sharded over all devices of the whole mesh."""
+
     params: Params  # The policy, in the model's type.
     master: Params | None  # Its float32 original if that is bfloat16, in which small updates would round away.
     critic: Parts  # Empty for GRPO.
@@ -35,7 +39,8 @@ class GradientState(NamedTuple):
 
     @property
     def parts(self) -> Parts:
-        return {"policy": self.params, **self.critic}
+        """What the loss reads, on the whole mesh."""
+        return {"policy": mesh.to_whole(self.params), **self.critic}
 
 
 @functools.partial(jax.jit, static_argnames=("optimizer", "max_norm", "is_played"), donate_argnames=("params", "state"))
@@ -60,12 +65,12 @@ def _descend(
 
 @functools.partial(jax.jit, donate_argnames="previous", keep_unused=True)
 def _rounded(previous: Params, master: Params) -> Params:
-    return sharding.by_name(sharding.weight_axes, optax.tree.cast_like(master, previous))
+    rounded = sharding.by_name(sharding.spread_axes, optax.tree.cast_like(master, previous))  # Before it is gathered.
+    return sharding.by_name(sharding.weight_axes, rounded)
 
 
-@jax.jit
-def _master(params: Params) -> Params:
-    return sharding.by_name(sharding.spread_axes, optax.tree.cast(params, jnp.float32))
+def _elements_on_a_device(params: Params) -> int:
+    return sum(math.prod(tensor.sharding.shard_shape(tensor.shape)) for tensor in params.values())
 
 
 class Learner:
@@ -84,23 +89,46 @@ class Learner:
             rate = config.critic_learning_rate
             self._optimizers["head"] = optax.adam(config.head_learning_rate)
             self._optimizers["critic"] = optax.adam(config.learning_rate if rate is None else rate)
+        self._separate_critic = isinstance(config, PPOConfig) and config.critic == "separate"
         goal = Objective.of(model.architecture, sampling, config)
-        self._backward = Backward(model, goal, config, teacher.add_ons.cope.weight)
+        self.backward = Backward(model, goal, config, teacher.add_ons.cope.weight)
 
-    def weight_copies(self, networks: int) -> float:
+    def weight_copies(self) -> float:
         """The policy, a reference, and for each trained network a float32 copy with Adam's two moments."""
-        float32 = 4 // jnp.dtype(self._model.config.dtype).itemsize
-        spread = 3 * float32 * networks - (float32 == 1)  # A float32 policy is its own copy.
-        return 1 + (self._config.kl_weight > 0) + spread / sharding.shards(sharding.POPULATION)
+        params = self._model.abstract_params
+        with mesh.whole():
+            share = _elements_on_a_device(sharding.abstract_by_name(sharding.spread_axes, params))
+        float32 = 4 // Weights(params).dtype.itemsize
+        trained = 3 * float32 * (1 + self._separate_critic) - (float32 == 1)  # A float32 policy is its own copy.
+        return 1 + (trained + (self._config.kl_weight > 0)) * share / _elements_on_a_device(params)
 
-    def init(self, params: Params, critic: Parts) -> GradientState:
-        master = None if Weights(params).dtype == jnp.float32 else _master(params)
-        trained = {"policy": master or params, **critic}
+    def init(self, params: Params) -> GradientState:
+        with hosts.on_whole_mesh():
+            master, critics, states = jax.block_until_ready(jax.jit(self._spread_state)(mesh.to_whole(params)))
+        return GradientState(params, master, critics, states, jnp.int32(0))
+
+    def abstract_state(self, params: Params) -> GradientState:
+        """What `init` gives, as shapes with shardings, from abstract `params`."""
+        with mesh.whole():
+            shapes = jax.eval_shape(self._spread_state, mesh.to_whole(params))
+            master, critics, states = sharding.abstract_by_name(sharding.spread_axes, shapes)
+        tied: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding.placement())
+        return GradientState(params, master, critics, states, tied)
+
+    def _spread_state(self, params: Params) -> tuple[Params | None, Parts, dict[str, optax.OptState]]:
+        master = None if Weights(params).dtype == jnp.float32 else optax.tree.cast(params, jnp.float32)
+        critics = critic.init(self._model.architecture, params, self._separate_critic) if self._group == "ppo" else {}
         states = {
             name: optimizers.initial_state(self._optimizers[name], part, sharding.spread_axes)
-            for name, part in trained.items()
+            for name, part in {"policy": master or params, **critics}.items()
         }
-        return GradientState(params, master, critic, states, jnp.int32(0))
+        return sharding.by_name(sharding.spread_axes, (master, critics, states))
+
+    def lower_optimizers(self, state: GradientState, gradients: Parts) -> list[jax.stages.Lowered]:
+        """The programs that apply abstract `gradients` to an abstract `state`. They run one after another."""
+        with mesh.whole():
+            programs = [_descend.lower(*self._descent(state, name, gradients, 1.0)) for name in gradients]
+            return programs + ([_rounded.lower(mesh.to_whole(state.params), state.master)] if state.master else [])
 
     def play(self, state: GradientState, play: Play, draw: int = 0) -> Groups:
         size = self._config.group_size
@@ -126,11 +154,11 @@ class Learner:
         log, norms = [], {}
         for index, (groups, previews) in enumerate(self._minibatches(clock, lesson)):
             if not index and move_policy and self._norms_every and (clock.step + 1) % self._norms_every == 0:
-                norms = self._backward.norms(state.parts, lesson, credit, groups)
-            totals = self._backward.totals(state.parts, lesson, credit, groups, previews if move_policy else [])
+                norms = self.backward.norms(state.parts, lesson, credit, groups)
+            totals = self.backward.totals(state.parts, lesson, credit, groups, previews if move_policy else [])
             if totals is not None:
                 state, norm = self._apply(state, clock, totals.gradients, move_policy)
-                log.append((totals._replace(gradients={}), norm))
+                log.append((jax.device_get(totals._replace(gradients={})), norm))
             del totals  # Frees the gradients before the next ones are summed.
         return state, self._metrics(log, has_critic=bool(state.critic)) | norms
 
@@ -151,31 +179,34 @@ class Learner:
         self, state: GradientState, clock: Clock, gradients: Parts, move_policy: bool
     ) -> tuple[GradientState, float]:
         """Also the norm of the policy's gradient."""
-        config, policy_norm = self._config, 0.0
-        decay = (1 + math.cos(math.pi * clock.step / clock.planned)) / 2 if config.schedule == "cosine" else 1.0
-        trained, states = {"policy": state.master or state.params, **state.critic}, dict(state.optimizers)
-        for name in trained if move_policy else state.critic:
-            is_played = name == "policy" and state.master is None
-            trained[name], states[name], norm, size = _descend(
-                self._optimizers[name],
-                config.max_grad_norm,
-                is_played,
-                trained[name],
-                states[name],
-                gradients[name],
-                decay,
+        is_cosine = self._config.schedule == "cosine"
+        decay = (1 + math.cos(math.pi * clock.step / clock.planned)) / 2 if is_cosine else 1.0
+        params, master, critics, states = state.params, state.master, dict(state.critic), dict(state.optimizers)
+        norms = {}
+        with hosts.on_whole_mesh():
+            for name in ["policy"] * bool(move_policy) + list(critics):
+                descent = self._descent(state, name, gradients, decay)
+                moved, states[name], *norms[name] = jax.block_until_ready(_descend(*descent))
+                if name != "policy":
+                    critics[name] = moved
+                elif master is None:
+                    params = mesh.to_local(moved)
+                else:
+                    params, master = mesh.to_local(jax.block_until_ready(_rounded(mesh.to_whole(params), moved))), moved
+        if broken := [name for name, pair in norms.items() if not np.isfinite(pair).all()]:
+            raise Diverged(
+                f"In step {clock.step + 1}, the {broken[0]} or its gradient became NaN or infinite, and was not "
+                f"saved. Start a new run with a smaller {self._group}.learning_rate, or with smaller rewards."
             )
-            if not np.isfinite([norm, size]).all():
-                raise Diverged(
-                    f"In step {clock.step + 1}, the {name} or its gradient became NaN or infinite, and was not "
-                    f"saved. Start a new run with a smaller {self._group}.learning_rate, or with smaller rewards."
-                )
-            policy_norm = float(norm) if name == "policy" else policy_norm
-        policy = trained.pop("policy")
-        if state.master is None:
-            return state._replace(params=policy, critic=trained, optimizers=states), policy_norm
-        params = _rounded(state.params, policy)
-        return state._replace(params=params, master=policy, critic=trained, optimizers=states), policy_norm
+        policy_norm = float(norms["policy"][0]) if move_policy else 0.0
+        return GradientState(params, master, critics, states, state.tied), policy_norm
+
+    def _descent(self, state: GradientState, name: str, gradients: Parts, decay: float) -> tuple[Any, ...]:
+        """The arguments of `_descend` for one part."""
+        is_played = name == "policy" and state.master is None
+        part = state.critic.get(name) or state.master or mesh.to_whole(state.params)
+        optimizer, max_norm = self._optimizers[name], self._config.max_grad_norm
+        return optimizer, max_norm, is_played, part, state.optimizers[name], gradients[name], decay
 
     def _metrics(self, log: Sequence[tuple[Any, float]], has_critic: bool) -> dict[str, float]:
         if not log:

@@ -1,13 +1,15 @@
-"""The whole loss of one micro-batch, and the compiled programs that add its gradient to a running sum."""
+"""The whole loss of one micro-batch, and the compiled programs that add its gradient to a running sum.
+
+They run on the whole mesh. The sum is sharded over all devices, so each program ends with the reduction between them.
+"""
 
 import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from esopt.models import scoring, sharding, teams
+from esopt.models import scoring, sharding
 from esopt.models.architecture import Architecture
 from esopt.models.compiling import program
 from esopt.models.config import SamplingConfig
@@ -71,16 +73,6 @@ def no_totals(parts: Parts) -> Totals:
     gradients = jax.tree.map(lambda tensor: jnp.zeros(tensor.shape, jnp.float32), parts)
     totals = Totals(gradients, *(jnp.zeros((), jnp.float32) for _ in Totals._fields[1:]))
     return sharding.by_name(sharding.spread_axes, totals)
-
-
-def over_teams(own: Totals | None, parts: Parts) -> Totals | None:
-    """From each team's totals, or None if it had no micro-batch. The gradients cross hosts once, here."""
-    found = teams.gather(own and jax.device_get(own[1:]))
-    if not any(found):
-        return None
-    figures = np.array([each for each in found if each])
-    gradients = teams.total((own or no_totals(parts)).gradients)
-    return Totals(gradients, *figures.sum(axis=0))._replace(largest_gap=figures[:, -1].max())
 
 
 def _loss(

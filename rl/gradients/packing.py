@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from esopt.models import sharding, teams
+from esopt.distributed import mesh
+from esopt.models import hosts
 from esopt.models.decoder import PAD
 from esopt.models.scoring import Sequences
 from esopt.rl.chunking import even_share
@@ -72,14 +73,13 @@ def _shared_length(contexts: Sequence[_Context]) -> int:
 
 
 def micro_batch_shape(groups: int, group_size: int, prefix: int, rest: int, tokens_at_once: int) -> tuple[int, int]:
-    """(P, B) for contexts of `prefix` + `rest` tokens. Groups are cut up where a shard would otherwise be idle."""
-    own_shards = sharding.shards(sharding.POPULATION)
-    shards = own_shards * teams.count()
+    """A replica's (P, B) for contexts of `prefix` + `rest` tokens. Groups are cut up to keep every shard busy."""
+    shards = mesh.local_shards() * mesh.replicas()
     rows = even_share(group_size, max(min((tokens_at_once - prefix) // rest, groups * group_size // shards), 1))
     slabs = math.ceil(groups * math.ceil(group_size / rows) / shards)
     fitting = max(min(tokens_at_once // (prefix + rows * rest), slabs), 1)
     # A padded slab costs as much as a real one, so a micro-batch may shrink by up to half to avoid it.
-    return own_shards * min(range(fitting, fitting // 2, -1), key=lambda size: -slabs % size), rows
+    return mesh.local_shards() * min(range(fitting, fitting // 2, -1), key=lambda size: -slabs % size), rows
 
 
 class Packed:
@@ -123,8 +123,8 @@ class Packed:
         )
 
     def micro_batches(self, groups: Iterable[int]) -> Iterator[MicroBatch]:
-        """This team's share."""
-        slabs = teams.share(
+        """This replica's rows of each. All replicas get equally many, if need be of padding alone."""
+        slabs = mesh.share(
             [
                 (self._shared[group], self._groups[group][first : first + self._rows])
                 for group in groups
@@ -132,7 +132,7 @@ class Packed:
                 for first in range(0, len(self._groups[group]), self._rows)
             ]
         )
-        for first in range(0, len(slabs), self._prefixes):
+        for first in range(0, max(hosts.gather_replicas(len(slabs))), self._prefixes):
             yield self._fill(slabs[first : first + self._prefixes])
 
     def _fill(self, slabs: Sequence[tuple[int, Sequence[_Context]]]) -> MicroBatch:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from esopt.models import teams
+from esopt.distributed import mesh
+from esopt.models import hosts
 from esopt.models.architecture import Architecture
 from esopt.models.decoder import Params
 from esopt.rl.algorithm import Clock, Play, StepReport
@@ -20,14 +21,14 @@ class PPO:
     history_header: dict[str, Any] | None = None
 
     def __init__(self, learner: Learner, architecture: Architecture, config: PPOConfig) -> None:
-        self._learner, self._architecture, self._config = learner, architecture, config
-        self.weight_copies = learner.weight_copies(networks=1 + (config.critic == "separate"))
+        self.learner, self._architecture, self._config = learner, architecture, config
+        self.weight_copies = learner.weight_copies()
 
     def init(self, params: Params) -> GradientState:
-        return self._learner.init(params, critic.init(self._architecture, params, self._config.critic == "separate"))
+        return self.learner.init(params)
 
     def step(self, state: GradientState, clock: Clock, play: Play) -> tuple[GradientState, StepReport]:
-        config, learner = self._config, self._learner
+        config, learner = self._config, self.learner
         groups = learner.play(state, play)
         episodes, lesson = list(itertools.chain(*groups)), learner.teacher.lesson(groups, groups, len(groups))
         packed, rewards = lesson.packed, packing.table([episode.rewards for episode in episodes])
@@ -54,8 +55,10 @@ class PPO:
 
     def _values(self, state: GradientState, packed: packing.Packed) -> np.ndarray:
         """[E, A], before each action token."""
-        values = np.zeros(packed.mask.shape)
-        for batch in packed.micro_batches(range(len(packed.kept))):
-            found, real = critic.values(self._architecture, state.parts, batch.sequences), batch.places >= 0
-            values.flat[batch.places[real]] = np.asarray(found)[real]
-        return np.sum(teams.gather(values), axis=0)
+        values, parts = np.zeros(packed.mask.shape), state.parts
+        with hosts.on_whole_mesh():
+            for batch in packed.micro_batches(range(len(packed.kept))):
+                predicted = critic.values(self._architecture, parts, mesh.global_batch(batch.sequences))
+                real = batch.places >= 0
+                values.flat[batch.places[real]] = np.asarray(predicted.block_until_ready().addressable_data(0))[real]
+        return hosts.sum_replicas(values)

@@ -2,6 +2,7 @@
 
 import collections
 import json
+import shutil
 import signal
 import time
 
@@ -56,7 +57,7 @@ def assert_same_rewards(workdir, reference):
     runs.assert_close_weights(workdir, reference)
 
 
-@pytest.mark.parametrize(("devices", "model"), [(4, 2), (1, 2)], ids=["teams of 2 x 2", "lockstep"])
+@pytest.mark.parametrize(("devices", "model"), [(4, 2), (1, 2)], ids=["replicas of 2 x 2", "lockstep"])
 def test_two_processes_share_the_episodes_of_one(train, alone, workdir, tmp_path, devices, model):
     logs = [tmp_path / f"tasks-{index}" for index in range(2)]
     first, second = cluster.run(train(workdir, mesh__model=model), [{"TRIP_LOG": str(log)} for log in logs], devices)
@@ -76,6 +77,7 @@ def test_two_processes_share_the_episodes_of_one(train, alone, workdir, tmp_path
         ({"es__rank": 0, "es__population": 6, "es__trainable": "lm_head"}, 1),
         ({"algorithm": "ppo", "tasks_per_step": 1, "cope__weight": 0.5, "cope__k": 1, "snr__top_k": 1}, 2),
         ({"algorithm": "grpo", "mesh__model": 4}, 2),
+        ({"algorithm": "grpo", "grpo__kl_weight": 0.1, "grpo__minibatches": 3, "collapse__every": 2}, 1),
     ],
     ids=str,
 )
@@ -98,13 +100,27 @@ def test_sigterm_to_one_process_stops_all_at_one_step_and_any_mesh_continues(tra
     """In a bucket, where no process sees another's files but through the server."""
     bucket = buckets.create()
     workdir = storage.locate(bucket.url("run"))
-    for devices, step in [(1, 4), (2, 6)]:  # In lockstep, and then as two teams.
+    for devices, step in [(1, 4), (2, 6)]:  # In lockstep, and then as two replicas.
         first, second = cluster.run(train(workdir, mesh__model=2), [{}, trip(step, "SIGTERM")], devices, status=75)
         assert "Stopped and saved" in first.stderr and "Stopped and saved" not in second.stderr
         assert saved(workdir) == [step - 2, step - 1]
     assert runs.command(*train(workdir)).returncode == 0
     assert jsonl.read(workdir / "history.jsonl") == jsonl.read(alone / "history.jsonl")
     runs.assert_close_weights(bucket.download("run", tmp_path / "copy"), alone)
+
+
+def test_state_that_is_spread_over_processes_resumes_exactly_and_on_one_device(train, tmp_path):
+    settings = {"algorithm": "grpo", "steps": 3, "model__dtype": "bfloat16", "mesh__model": 2, "collapse__every": 0}
+    settings |= {"env__args": {"horizon": 1}, "eval_every": 0}
+    unbroken, resumed, moved = (tmp_path / name for name in ("unbroken", "resumed", "moved"))
+    cluster.run(train(unbroken, **settings), devices=2)
+    cluster.run(train(resumed, **settings), [trip(2, "raise"), {}], devices=2, status=1)
+    assert saved(resumed) == [1]
+    shutil.copytree(resumed, moved)
+    cluster.run(train(resumed, **settings), devices=2)
+    runs.assert_same_run(resumed, unbroken)
+    assert runs.command(*train(moved, **settings | {"mesh__model": 1})).returncode == 0
+    assert saved(moved)[-1] == 3 and runs.metrics(moved)[:2] == runs.metrics(unbroken)[:2]
 
 
 def test_a_process_with_nothing_to_play_heeds_sigterm(workdir):
@@ -170,7 +186,7 @@ def test_a_refusal_reaches_all_and_leaves_nothing(train, workdir, changes, messa
     assert not workdir.exists()
 
 
-@pytest.mark.parametrize("model", [1, 2], ids=["teams", "lockstep"])
+@pytest.mark.parametrize("model", [1, 2], ids=["replicas", "lockstep"])
 def test_only_the_first_process_waits_for_a_slow_endpoint(train, tmp_path, model):
     def writes(prompt):
         time.sleep(0.3)  # Long enough for the wait to ask whether it may continue.

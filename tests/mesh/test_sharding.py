@@ -11,8 +11,9 @@ from jax._src import compiler
 
 import esopt
 from esopt.config import ESConfig
+from esopt.distributed.mesh import use
 from esopt.experiments import algorithms, checkpoints, engines, starts
-from esopt.models import decoder, lanes, sharding, teams
+from esopt.models import decoder, lanes, sharding
 from esopt.models.config import ModelConfig, SamplingConfig
 from esopt.models.generation import Batch, Sampler
 from esopt.models.pretrained import Pretrained
@@ -36,7 +37,7 @@ PLAIN_GRADIENTS = {
 
 
 def mesh(population, model):
-    return teams.on_mesh(model, jax.devices()[: population * model])
+    return use(model, jax.devices()[: population * model])
 
 
 def scales(model):
@@ -227,6 +228,22 @@ def test_policy_gradients_spread_their_state_over_both_axes(model_folder):
     for part, share in [(state.params, 1 / 2), (state.master, 1 / 8), (state.optimizers, 1 / 8), (state.critic, 1 / 8)]:
         whole = sum(leaf.nbytes for leaf in jax.tree.leaves(part))
         assert on_one_device(part) / whole == pytest.approx(share, abs=0.02)
+
+
+def test_the_update_compiles_for_hosts_that_are_not_there(model_folder):
+    config = runs.config(model_folder, algorithm="grpo", model__dtype="bfloat16")
+    with use(2, jax.devices(), processes=2):
+        model = starts.find_model(config)
+        learner = algorithms.make(config, model).learner
+        state = learner.abstract_state(model.abstract_params)
+        gradient, totals, reference = learner.backward.lower(state.parts, groups=2, context=32)
+        compiled = [program.compile() for program in (gradient, *learner.lower_optimizers(state, totals.gradients))]
+    assert {len(tensor.sharding.device_set) for tensor in state.params.values()} == {4}
+    for part in (state.master, state.optimizers, reference, compiled[0].out_info, *compiled[1].out_info[:2]):
+        leaves = [leaf for leaf in jax.tree.leaves(part) if leaf.ndim > 1]
+        assert leaves and all(np.prod(leaf.sharding.shard_shape(leaf.shape)) == leaf.size / 8 for leaf in leaves)
+    between_hosts, _ = traffic(compiled[0].as_text(), model=4)
+    assert sum(between_hosts) >= sum(tensor.size for tensor in state.params.values()) / 8
 
 
 def test_weights_are_read_shard_by_shard(model, monkeypatch):
