@@ -12,21 +12,25 @@ import functools
 import hashlib
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from esopt import stacking
 from esopt.config import ESConfig
-from esopt.models import sharding
+from esopt.models import compiling, sharding
 from esopt.models.errors import UserError
 from esopt.models.layers import LowRank, matmul
 from esopt.models.sharding import Axes
-from esopt.rl.seeds import fold
+from esopt.rl.seeds import fold_paths
+from esopt.stacking import Layout
 
 RMS_FLOOR = 0.01  # So that a tensor which starts at zero is still trained.
 _MOST_FUSED_TERMS = 16
+_SHORT = 2**13
+LONGEST_PADDED = 2**15  # Entries. Up to here, padding a draw costs less than compiling it for one more shape.
 
 
 def tensor_scales(start: Mapping[str, np.ndarray], config: ESConfig) -> dict[str, float]:
@@ -48,19 +52,17 @@ def _rms(tensor: np.ndarray) -> float:
     return math.sqrt(np.square(tensor, dtype=np.float32).mean(dtype=np.float64))
 
 
-def tensor_keys(key: jax.Array, names: Collection[str], pairs: np.ndarray | None = None) -> dict[str, jax.Array]:
-    """From a generation's `key`, each tensor's key, or its [P] keys for the `pairs`.
-
-    A name is folded in as a hash that is the same in every process.
-    """
-    if not names:
-        return {}
+def name_hashes(names: Iterable[str]) -> np.ndarray:
+    """[N, 2] uint32: the part of an address that a tensor's name gives. It is the same in every process."""
     digests = b"".join(hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
-    hashes = np.frombuffer(digests, "<u4").reshape(-1, 2).T
-    keys = fold(key, *hashes) if pairs is None else fold(key, *hashes[..., None], pairs)
-    # Split on the host: a program with so many results would take seconds to compile.
-    words, generator = np.asarray(jax.random.key_data(keys)), jax.random.key_impl(keys)
-    return {name: jax.random.wrap_key_data(own, impl=generator) for name, own in zip(names, words, strict=True)}
+    return np.frombuffer(digests, "<u4").reshape(-1, 2)
+
+
+def pair_keys(key: jax.Array, hashes: jax.Array, pairs: jax.Array) -> jax.Array:
+    """Inside a program: from a generation's `key`, the [N, P] keys of tensors' `hashes` [N, 2] and of `pairs` [P]."""
+    grid = (len(hashes), len(pairs))
+    parts = jnp.broadcast_to(hashes[:, None], (*grid, 2)), jnp.broadcast_to(pairs[None, :, None], (*grid, 1))
+    return fold_paths(key, jnp.concatenate(parts, axis=-1, dtype=jnp.uint32))
 
 
 def pairs_and_signs(members: np.ndarray, antithetic: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -85,21 +87,65 @@ def draw(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jax.random.normal(key, shape, jnp.float32)
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "rank", "axes"))
+def _drawn_shape(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    return (rank, sum(shape)) if is_factored(shape, rank) else shape
+
+
 def scaled_noise(
     keys: jax.Array, sizes: jax.Array, shape: tuple[int, ...], rank: int, axes: Axes
 ) -> LowRank | jax.Array:
     """One tensor's noise for `keys` [P], each times its entry of `sizes` [P]. `axes` are those of [P, *shape]."""
+    return _scaled(jax.vmap(lambda key: draw(key, _drawn_shape(shape, rank)))(keys), sizes, shape, rank, axes)
+
+
+def _scaled(normals: jax.Array, sizes: jax.Array, shape: tuple[int, ...], rank: int, axes: Axes) -> LowRank | jax.Array:
     if not is_factored(shape, rank):
-        return sharding.constrain(jax.vmap(lambda key, size: size * draw(key, shape))(keys, sizes), axes)
-    factors = jax.vmap(lambda key: draw(key, (rank, sum(shape))))(keys)
+        return sharding.constrain(jax.vmap(jnp.multiply)(sizes, normals), axes)
     # Each model shard draws both factors whole, so that nothing has to be sent.
-    rows, columns = (sharding.constrain(factor, axes[:1]) for factor in jnp.split(factors, shape[:1], axis=-1))
+    rows, columns = (sharding.constrain(factor, axes[:1]) for factor in jnp.split(normals, shape[:1], axis=-1))
     columns *= (sizes / math.sqrt(rank))[:, None, None]
     members, by_row, by_column = axes
+    # Of the two factors, only the one on the weight's sharded axis is sharded.
     return LowRank(
         sharding.constrain(rows, (members, None, by_row)), sharding.constrain(columns, (members, None, by_column))
     )
+
+
+@compiling.program(static_argnums=(0, 1))
+def draw_members(
+    layouts: tuple[Layout, ...], rank: int, key: jax.Array, hashes: jax.Array, pairs: jax.Array, sizes: jax.Array
+) -> list[LowRank | jax.Array]:
+    """Each tensor's `scaled_noise` for the `pairs` [P] and its `sizes` [N, P]. `key` is the generation's.
+
+    A shorter draw is the start of a longer one from the same key, so draws of similar lengths share one loop.
+    """
+    keys, members = pair_keys(key, hashes, pairs), sharding.member_axis(len(pairs))
+    lengths = _shared_lengths([math.prod(_drawn_shape(layout.shape, rank)) for layout in layouts])
+
+    def make(flat: Layout, index: jax.Array) -> jax.Array:
+        return sharding.constrain(jax.vmap(lambda key: draw(key, flat.shape))(keys[index]), (members,))
+
+    @functools.partial(jax.jit, static_argnums=0)  # So that tensors which are alike share one trace.
+    def cut(layout: Layout, index: jax.Array, normals: jax.Array, sizes: jax.Array) -> LowRank | jax.Array:
+        drawn = _drawn_shape(layout.shape, rank)
+        normals = normals[:, : math.prod(drawn)].reshape(len(pairs), *drawn)
+        return _scaled(normals, sizes[index], layout.shape, rank, (members, *layout.axes))
+
+    def finish(place: int, index: jax.Array, normals: jax.Array) -> LowRank | jax.Array:
+        return cut(layouts[place], index, normals, sizes)
+
+    flat = [Layout((length,), np.dtype(np.float32), ()) for length in lengths]
+    return stacking.generate(make, finish, flat, entry_bytes=0 if rank else 4)
+
+
+def _shared_lengths(lengths: list[int]) -> list[int]:
+    """Rounds each length up to one of a few. A long draw is not padded, and a medium one by 4 times at most."""
+    rounded, longest = {}, math.inf
+    for length in sorted(set(lengths), reverse=True):
+        if longest > min(max(4 * length, _SHORT), LONGEST_PADDED):
+            longest = length
+        rounded[length] = int(longest)
+    return [rounded[length] for length in lengths]
 
 
 @jax.tree_util.register_dataclass
@@ -115,7 +161,6 @@ class Undrawn:
 Sum = LowRank | Undrawn | jax.Array
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "rank", "axes"))
 def weighted_sum(keys: jax.Array, coefficients: jax.Array, shape: tuple[int, ...], rank: int, axes: Axes) -> Sum:
     """The sum over pairs j of `coefficients[j]` times the noise of `keys[j]`, for `add` to write out.
 

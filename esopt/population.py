@@ -1,19 +1,20 @@
 """A generation's members, as the rollout engine sees them. The centre is only ever read."""
 
 import contextlib
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
-from esopt import noise
+from esopt import noise, stacking
 from esopt.config import ESConfig
-from esopt.models import sharding
-from esopt.models.decoder import Params, Perturbation, Weights
+from esopt.models import compiling, sharding
+from esopt.models.decoder import Params, Weights
 from esopt.models.layers import Own
-from esopt.models.sharding import Axes
+from esopt.stacking import Layout
 
 _HOST, _DEVICE = "pinned_host", "device"
 
@@ -22,32 +23,72 @@ def _moved(tensor: jax.Array, memory_kind: str) -> jax.Array:
     return jax.device_put(tensor, tensor.sharding.with_memory_kind(memory_kind)).block_until_ready()
 
 
-@functools.partial(jax.jit, static_argnames="axes", donate_argnames="previous", keep_unused=True)
-def _perturbed_copy(previous: jax.Array, centre: jax.Array, keys: jax.Array, sizes: jax.Array, axes: Axes) -> jax.Array:
-    """[P, ...], less that axis if P is 1. Overwrites `previous`: subtracting its noise would leave rounding behind."""
-    seen = centre.astype(jnp.float32)[None] + noise.scaled_noise(keys, sizes, centre.shape, 0, axes)
-    seen = sharding.constrain(seen.astype(centre.dtype), axes)
-    return seen if len(keys) > 1 else sharding.constrain(seen[0], axes[1:])
+def _as_copy(members: jax.Array, layout: Layout) -> jax.Array:
+    """A tensor of the working copy is [P, ...], less that axis if P is 1."""
+    members = sharding.constrain(members.astype(layout.dtype), (sharding.member_axis(len(members)), *layout.axes))
+    return members if len(members) > 1 else sharding.constrain(members[0], layout.axes)
 
 
-@functools.partial(jax.jit, static_argnames="axes", donate_argnames="copy")
-def _mirror(copy: jax.Array, centre: jax.Array, chosen: jax.Array, axes: Axes) -> jax.Array:
-    """Puts the `chosen` [P] members of a `_perturbed_copy` on the other side of the centre."""
-    members = copy.reshape(len(chosen), *centre.shape)
-    opposite = (2 * centre.astype(jnp.float32)[None] - members.astype(jnp.float32)).astype(copy.dtype)
-    members = sharding.constrain(jax.vmap(jnp.where)(chosen, opposite, members), axes)
-    return members if len(chosen) > 1 else sharding.constrain(members[0], axes[1:])
+def _mirrored(members: jax.Array, centre: jax.Array, chosen: jax.Array) -> jax.Array:
+    """Puts the `chosen` [P] of the float32 `members` [P, ...] on the other side of the `centre`."""
+    return jax.vmap(jnp.where)(chosen, 2 * centre.astype(jnp.float32)[None] - members, members)
 
 
-@functools.partial(jax.jit, static_argnames=("members", "axes"))
-def _blank(centre: jax.Array, members: int, axes: Axes) -> jax.Array:
-    """Room for `_perturbed_copy`, which so is compiled only once."""
+@compiling.program(static_argnums=0, donate_argnums=1, keep_unused=True)
+def _draw_copy(
+    layouts: tuple[Layout, ...],
+    previous: list[jax.Array],
+    centre: list[jax.Array],
+    key: jax.Array,
+    hashes: jax.Array,
+    pairs: jax.Array,
+    sizes: jax.Array,
+    mirrored: jax.Array,
+) -> list[jax.Array]:
+    """Overwrites the `previous` working copy: subtracting its noise would leave rounding behind."""
+    keys = noise.pair_keys(key, hashes, pairs)
+
+    def make(layout: Layout, index: jax.Array) -> Any:
+        axes = (sharding.member_axis(len(pairs)), *layout.axes)
+        return noise.scaled_noise(keys[index], sizes[index], layout.shape, 0, axes)
+
+    def finish(place: int, _index: jax.Array, drawn: jax.Array) -> jax.Array:
+        # Rounded before it is mirrored, so that a second member is the same whether or not the first has just played.
+        bits = jnp.finfo(layouts[place].dtype)
+        first = jax.lax.reduce_precision(centre[place].astype(jnp.float32)[None] + drawn, bits.nexp, bits.nmant)
+        return _as_copy(_mirrored(first, centre[place], mirrored), layouts[place])
+
+    return stacking.generate(make, finish, layouts, entry_bytes=4)
+
+
+@compiling.program(static_argnums=0, donate_argnums=1)
+def _mirror_copy(
+    layouts: tuple[Layout, ...], copy: list[jax.Array], centre: list[jax.Array], mirrored: jax.Array
+) -> list[jax.Array]:
+    return [
+        _as_copy(_mirrored(members.reshape(len(mirrored), *layout.shape).astype(jnp.float32), tensor, mirrored), layout)
+        for layout, members, tensor in zip(layouts, copy, centre, strict=True)
+    ]
+
+
+@compiling.program(static_argnums=(0, 1))
+def _blank_copy(layouts: tuple[Layout, ...], members: int) -> list[jax.Array]:
+    """Room for `_draw_copy`, so that it is compiled only once."""
+    return [_as_copy(jnp.zeros((members, *layout.shape), layout.dtype), layout) for layout in layouts]
+
+
+def _abstract_copy(layout: Layout, tensor: Any, members: int) -> Any:
     if members == 1:
-        return sharding.constrain(jnp.zeros_like(centre), axes[1:])
-    return sharding.constrain(jnp.zeros((members, *centre.shape), centre.dtype), axes)
+        return tensor
+    placement = tensor.sharding
+    if isinstance(placement, NamedSharding):
+        placement = placement.update(spec=PartitionSpec(sharding.member_axis(members), *layout.axes))
+    return jax.ShapeDtypeStruct((members, *layout.shape), layout.dtype, sharding=placement)
 
 
 class NoisyPopulation:
+    """`scales` names the tensors that get noise, and `key` is the generation's. One program draws a chunk's noise."""
+
     def __init__(
         self, centre: Params, scales: Mapping[str, float], key: jax.Array, sigma: float, config: ESConfig
     ) -> None:
@@ -60,36 +101,60 @@ class NoisyPopulation:
     def weights(self, members: np.ndarray) -> Weights:
         """For the `members` [P]; under dense noise one for each population shard, and the previous ones are gone."""
         pairs, signs = noise.pairs_and_signs(members, self._config.antithetic)
+        if self.shares_params:
+            drawn = noise.draw_members(*self._low_rank_arguments(pairs, signs))
+            return Weights(self._centre, dict(zip(self._scales, drawn, strict=True)))
         # A pair's second member is the mirror image of its first, which mostly has just played.
         is_drawn = bool(self._working_copy) and np.array_equal(self._unmirrored, pairs)
-        perturbation: Perturbation = {}
-        for name, keys in noise.tensor_keys(self._key, self._scales, pairs).items():
-            shape, sizes = self._centre[name].shape, np.full(len(pairs), self._sigma * self._scales[name], np.float32)
-            axes = (sharding.member_axis(len(members)), *sharding.weight_axes(name, shape))
-            if self.shares_params:
-                perturbation[name] = noise.scaled_noise(
-                    keys, sizes * signs.astype(np.float32), shape, self._config.rank, axes
-                )
-            else:
-                self._overwrite(name, None if is_drawn else keys, sizes, signs < 0, axes)
+        if any(self._centre[name].sharding.memory_kind == _HOST for name in self._scales):
+            for name in self._scales:
+                self._overwrite({name: _moved(self._centre[name], _DEVICE)}, pairs, signs, is_drawn)
+                self._working_copy[name].block_until_ready()  # Transfers that ran ahead would fill the device.
+        else:
+            self._overwrite({name: self._centre[name] for name in self._scales}, pairs, signs, is_drawn)
         self._unmirrored = np.where(signs > 0, pairs, -1)
         if len(members) > 1:
-            return Weights(self._centre, perturbation | {name: Own(own) for name, own in self._working_copy.items()})
-        return Weights(self._centre | self._working_copy, perturbation or None)
+            return Weights(self._centre, {name: Own(own) for name, own in self._working_copy.items()})
+        return Weights(self._centre | self._working_copy)
 
-    def _overwrite(
-        self, name: str, keys: jax.Array | None, sizes: np.ndarray, mirrored: np.ndarray, axes: Axes
-    ) -> None:
-        """Without `keys`, the working copy holds the pairs' first members already."""
-        parked = self._centre[name].sharding.memory_kind == _HOST
-        centre = _moved(self._centre[name], _DEVICE) if parked else self._centre[name]
-        copy = self._working_copy.pop(name) if name in self._working_copy else _blank(centre, len(sizes), axes)
-        if keys is not None:
-            copy = _perturbed_copy(copy, centre, keys, sizes, axes)
-        if mirrored.any():
-            copy = _mirror(copy, centre, mirrored, axes)
-        # Transfers that ran ahead would fill the device with the centre after all.
-        self._working_copy[name] = copy.block_until_ready() if parked else copy
+    def lower(self, members: int) -> jax.stages.Lowered:
+        """The program that `weights` runs for so many `members`. The centre and the key may be abstract.
+
+        It returns a list with the noise, or the working copy, of each tensor in `scales`. With `es.host_center` it
+        runs for one tensor at a time, and this is the largest one's.
+        """
+        pairs, signs = noise.pairs_and_signs(np.arange(members), self._config.antithetic)
+        if self.shares_params:
+            return noise.draw_members.lower(*self._low_rank_arguments(pairs, signs))
+        largest = max(self._scales, key=lambda name: self._centre[name].size)
+        names = [largest] if self._config.host_center else list(self._scales)
+        layouts, centre = self._layouts(names), [self._centre[name] for name in names]
+        copy = [_abstract_copy(layout, tensor, members) for layout, tensor in zip(layouts, centre, strict=True)]
+        return _draw_copy.lower(layouts, copy, centre, *self._addressed(names, pairs, abs(signs)), signs < 0)
+
+    def _layouts(self, names: Sequence[str]) -> tuple[Layout, ...]:
+        return tuple(Layout.of_weight(name, self._centre[name]) for name in names)
+
+    def _addressed(self, names: Sequence[str], pairs: np.ndarray, signs: np.ndarray) -> tuple[Any, ...]:
+        """The key, the names' hashes, the pairs, and the sizes [N, P] of their noise."""
+        sizes = np.outer([self._sigma * self._scales[name] for name in names], signs)
+        return self._key, noise.name_hashes(names), pairs.astype(np.uint32), sizes.astype(np.float32)
+
+    def _low_rank_arguments(self, pairs: np.ndarray, signs: np.ndarray) -> tuple[Any, ...]:
+        names = list(self._scales)
+        return self._layouts(names), self._config.rank, *self._addressed(names, pairs, signs)
+
+    def _overwrite(self, centre: Params, pairs: np.ndarray, signs: np.ndarray, is_drawn: bool) -> None:
+        """The working copy of these tensors of the `centre`. If `is_drawn`, it holds the pairs' first members."""
+        names, tensors = list(centre), list(centre.values())
+        layouts = self._layouts(names)
+        copy = [self._working_copy.pop(name) for name in names if name in self._working_copy]
+        if is_drawn:
+            copy = _mirror_copy(layouts, copy, tensors, signs < 0)
+        else:
+            copy = copy or _blank_copy(layouts, len(pairs))
+            copy = _draw_copy(layouts, copy, tensors, *self._addressed(names, pairs, abs(signs)), signs < 0)
+        self._working_copy.update(zip(names, copy, strict=True))
 
     @contextlib.contextmanager
     def in_play(self) -> Iterator[None]:

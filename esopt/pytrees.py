@@ -13,6 +13,7 @@ from esopt import noise, shaping
 from esopt.config import ESConfig
 from esopt.models.errors import UserError
 from esopt.rl.seeds import Stream, stream_key
+from esopt.stacking import Layout
 
 
 class State(NamedTuple):
@@ -82,9 +83,10 @@ class ES:
 
     def _noise(self, params: Any, state: State, pairs: np.ndarray, sizes: np.ndarray) -> Any:
         """For each leaf, [len(pairs), ...]."""
-        shapes = {jax.tree_util.keystr(path): jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params)}
-        keys = noise.tensor_keys(stream_key(self._seed, Stream.NOISE, int(state.generation)), shapes, pairs)
-        drawn = (
-            noise.scaled_noise(keys[name], sizes.astype(np.float32), shape, 0, ()) for name, shape in shapes.items()
-        )
+        leaves = jax.tree.leaves_with_path(params)
+        layouts = tuple(Layout(jnp.shape(leaf), np.dtype(np.float32), ()) for _, leaf in leaves)
+        hashes = noise.name_hashes(jax.tree_util.keystr(path) for path, _ in leaves)
+        key = stream_key(self._seed, Stream.NOISE, int(state.generation))
+        sizes = np.tile(sizes.astype(np.float32), (len(leaves), 1))
+        drawn = noise.draw_members(layouts, 0, key, hashes, pairs.astype(np.uint32), sizes) if leaves else []
         return jax.tree.unflatten(jax.tree.structure(params), drawn)

@@ -9,8 +9,7 @@ This is Agentic ESOpt's rule, with no division by σ. An optax optimiser takes t
 the step size, and sees each tensor in units of s.
 """
 
-import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,15 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from esopt import noise
+from esopt import noise, stacking
 from esopt.config import ESConfig
-from esopt.models import sharding
+from esopt.core import target
+from esopt.models import compiling, sharding
 from esopt.models.decoder import Params
 from esopt.models.errors import Diverged
-from esopt.models.layers import LowRank
-from esopt.models.sharding import Axes
 from esopt.rl import optimizers
-from esopt.rl.seeds import Stream, stream_key
+from esopt.rl.seeds import Stream, fold_paths, stream_key
+from esopt.stacking import Layout
 
 
 class ESState(NamedTuple):
@@ -42,45 +41,100 @@ def round_stochastically(value: jax.Array, key: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
 
 
-@functools.partial(jax.jit, static_argnames="axes", donate_argnames="tensor")
-def move(
-    tensor: jax.Array,
-    delta: noise.Sum,
-    size: float,
-    start: jax.Array | None,
+class _Step(NamedTuple):
+    """What one generation's update of N tensors is computed from."""
+
+    noise_key: jax.Array
+    rounding_key: jax.Array
+    hashes: Any  # [N, 2] uint32, of the tensors' names.
+    coefficients: Any  # [pairs] float32
+    sizes: Any  # [N] float32, the factor on the direction or on the optimiser's change.
+
+    def noise_keys(self) -> jax.Array:
+        """[N, pairs]."""
+        return noise.pair_keys(self.noise_key, self.hashes, jnp.arange(len(self.coefficients)))
+
+
+class _Operands(NamedTuple):
+    change: jax.Array | None = None  # From an optimiser. Without it, the tensor moves along the direction.
+    start: jax.Array | None = None  # For the decay.
+
+
+def _move(
+    layouts: tuple[Layout, ...],
+    rank: int,
     decay: float,
-    key: jax.Array | None,
-    axes: Axes,
-) -> tuple[jax.Array, jax.Array]:
-    """With a `key`, for a bfloat16 tensor. Also says whether the result is finite."""
-    value = tensor.astype(jnp.float32)
-    if start is not None:
-        value -= decay * (value - start.astype(jnp.float32))
-    value = noise.add(value, size, delta, axes)
-    moved = sharding.constrain(value if key is None else round_stochastically(value, key), axes)
-    return moved, jnp.isfinite(moved.sum(dtype=jnp.float32))
+    tensors: list[jax.Array],
+    operands: list[_Operands],
+    step: _Step,
+) -> tuple[list[jax.Array], jax.Array]:
+    """The new tensors, and whether each is finite [N]."""
+    noise_keys, rounding_keys = step.noise_keys(), fold_paths(step.rounding_key, step.hashes)
+
+    def move(layout: Layout, index: jax.Array, tensor: jax.Array, given: _Operands) -> tuple[jax.Array, jax.Array]:
+        value = tensor.astype(jnp.float32)
+        if given.start is not None:
+            value -= decay * (value - given.start.astype(jnp.float32))
+        delta: noise.Sum | None = given.change
+        if delta is None:
+            delta = noise.weighted_sum(noise_keys[index], step.coefficients, layout.shape, rank, layout.axes)
+        value = noise.add(value, step.sizes[index], delta, layout.axes)
+        if layout.dtype == jnp.bfloat16:
+            value = round_stochastically(value, rounding_keys[index])
+        # Fused with the sum, the random bits would take several times as long to compile.
+        value = stacking.apart(sharding.constrain(value, layout.axes))
+        return value, jnp.isfinite(value.sum(dtype=jnp.float32))
+
+    flat = {layout: Layout((noise.LONGEST_PADDED,), layout.dtype, (None,)) for layout in layouts if _is_padded(layout)}
+    inputs = [
+        _padded(given) if layout in flat else given
+        for layout, given in zip(layouts, zip(tensors, operands, strict=True), strict=True)
+    ]
+    moved, finite = stacking.overwrite(move, [flat.get(layout, layout) for layout in layouts], inputs)
+    restored = [
+        sharding.constrain(tensor[: layout.size].reshape(layout.shape) if layout in flat else tensor, layout.axes)
+        for layout, tensor in zip(layouts, moved, strict=True)
+    ]
+    return restored, sharding.replicated(finite)
+
+
+def _is_padded(layout: Layout) -> bool:
+    """On an accelerator, norms, biases and the like are padded to one length, so that one loop is compiled for all.
+
+    That only makes their draws longer. The length is fixed, since a replay must compute the same on any subset.
+    """
+    return len(layout.shape) != 2 and layout.size <= noise.LONGEST_PADDED and not target.current().is_cpu
+
+
+@jax.jit
+def _padded(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jnp.pad(leaf.ravel(), (0, noise.LONGEST_PADDED - leaf.size)), tree)
+
+
+_move_program = compiling.Program(_move, static_argnums=(0, 1, 2), donate_argnums=3)
 
 
 class Updater:
-    """`scales` names the tensors that are trained. `start` is read, a tensor at a time, only for the decay."""
+    """`scales` names the tensors that are trained. `start` is read, a tensor at a time, only for the decay.
+
+    Without the decay, an update is one program. Each process makes all of it, on its own mesh.
+    """
 
     def __init__(
-        self,
-        config: ESConfig,
-        seed: int,
-        scales: Mapping[str, float],
-        start: Mapping[str, np.ndarray],
+        self, config: ESConfig, seed: int, scales: Mapping[str, float], start: Mapping[str, np.ndarray]
     ) -> None:
         self._config, self._seed, self._scales, self._start = config, seed, scales, start
         self._optimizer = None
         if config.optimizer is not None:
             self._optimizer = optimizers.named(config.optimizer, config.step_size, config.optimizer_args, "es")
-        self._optimise = jax.jit(self._optimise_all, donate_argnames="state")
+        self._changes_program = compiling.Program(self._changes, donate_argnums=1)
+        self._optimise_program = compiling.Program(self._optimise, donate_argnums=(0, 1))
 
     def init(self, params: Params) -> ESState:
         state: optax.OptState = ()
         if self._optimizer is not None:
-            state = optimizers.initial_state(self._optimizer, self._in_units(params), sharding.weight_axes)
+            in_units = {name: params[name].astype(jnp.float32) / scale for name, scale in self._scales.items()}
+            state = optimizers.initial_state(self._optimizer, in_units, sharding.weight_axes)
         return ESState(params, state, jnp.int32(0), jnp.float32(1))
 
     def apply(self, state: ESState, generation: int, weights: np.ndarray) -> ESState:
@@ -88,49 +142,113 @@ class Updater:
         config, coefficients = self._config, noise.coefficients(weights, self._config.antithetic)
         if not coefficients.any():
             return state._replace(tied=state.tied + 1)
-        noise_key = stream_key(self._seed, Stream.NOISE, generation)
-        params = dict(state.params)
-        axes = {name: sharding.weight_axes(name, params[name].shape) for name in self._scales}
-        pairs = np.arange(len(coefficients))
-
-        keys = noise.tensor_keys(noise_key, self._scales, pairs)
-        rounded = [name for name in self._scales if params[name].dtype == jnp.bfloat16]
-        rounding = noise.tensor_keys(stream_key(self._seed, Stream.ROUNDING, generation), rounded)
-
-        def direction(name: str) -> noise.Sum:
-            terms = (keys[name], coefficients[pairs], params[name].shape, config.rank)
-            if self._optimizer is not None and noise.is_factored(params[name].shape, config.rank):
-                return noise.scaled_noise(*terms, (None, *axes[name]))  # All are held at once, so they stay factored.
-            return noise.weighted_sum(*terms, axes[name])
-
-        deltas, optimizer_state, finite = None, state.optimizer, {}
-        if self._optimizer is not None:
-            directions = {name: sharding.paced(direction(name)) for name in self._scales}
-            deltas, optimizer_state = self._optimise(directions, optimizer_state, params)
-        size = float(state.calibration) * (config.step_size if deltas is None else 1)
-        for name, scale in self._scales.items():
-            delta = direction(name) if deltas is None else deltas.pop(name)
-            start = None
-            if config.decay_to_start:
-                start = sharding.put_weight(name, params[name].shape, self._start[name].__getitem__)
-            params[name], finite[name] = sharding.paced(
-                move(params[name], delta, scale * size, start, config.decay_to_start, rounding.get(name), axes[name])
-            )
-            if start is not None or (not isinstance(delta, LowRank) and params[name].ndim > 1):
-                params[name].block_until_ready()  # So that few whole matrices are in flight.
-        if broken := [name for name, is_finite in jax.device_get(finite).items() if not is_finite]:
+        if not self._scales:  # A replay may ask for frozen tensors only.
+            return state
+        keys = [stream_key(self._seed, stream, generation) for stream in (Stream.NOISE, Stream.ROUNDING)]
+        names, optimizer_state = list(self._scales), state.optimizer
+        tensors = [state.params[name] for name in names]
+        step = self._step(names, keys, coefficients, float(state.calibration))
+        if config.decay_to_start:
+            changes = [None] * len(names)
+            if self._optimizer is not None:
+                changes, optimizer_state = self._changes_program(tensors, optimizer_state, step, self._units())
+            tensors, finite = self._move_with_decay(tensors, changes, step)
+        elif self._optimizer is not None:
+            tensors, optimizer_state, finite = self._optimise_program(tensors, optimizer_state, step, self._units())
+        else:
+            operands = [_Operands()] * len(names)
+            tensors, finite = _move_program(_layouts(names, tensors), config.rank, 0.0, tensors, operands, step)
+        if not (finite := np.asarray(finite)).all():
             raise Diverged(
-                f"The update of step {generation + 1} made {broken[0]} NaN or infinite, and was not saved. "
-                "Start a new run with a smaller es.step_size, or check es.optimizer_args."
+                f"The update of step {generation + 1} made {names[finite.argmin()]} NaN or infinite, and was not "
+                "saved. Start a new run with a smaller es.step_size, or check es.optimizer_args."
             )
-        return state._replace(params=params, optimizer=optimizer_state)
+        return state._replace(params=state.params | dict(zip(names, tensors, strict=True)), optimizer=optimizer_state)
 
-    def _in_units(self, params: Params) -> Params:
-        return {name: params[name].astype(jnp.float32) / scale for name, scale in self._scales.items()}
+    def lower(self, state: ESState, key: Any) -> list[jax.stages.Lowered]:
+        """The programs that `apply` runs, for a `state` and a generation's `key` that may be abstract.
 
-    def _optimise_all(
-        self, directions: dict[str, Any], state: optax.OptState, params: Params
-    ) -> tuple[Any, optax.OptState]:
+        The decay runs a program for each tensor. Of those, only the largest tensor's is given.
+        """
+        config, names = self._config, list(self._scales)
+        tensors = [state.params[name] for name in names]
+        step = self._step(names, [key, key], noise.coefficients(np.ones(config.population), config.antithetic), 1.0)
+        programs, operands = [], [_Operands()] * len(names)
+        if self._optimizer is not None:
+            program = self._changes_program if config.decay_to_start else self._optimise_program
+            programs.append(program.lower(tensors, state.optimizer, step, self._units()))
+            if not config.decay_to_start:
+                return programs
+        if config.decay_to_start:
+            place = max(range(len(names)), key=lambda place: tensors[place].size)
+            names, tensors, step = [names[place]], [tensors[place]], _of_one(step, place)
+            change: Any = jax.ShapeDtypeStruct(tensors[0].shape, np.float32, sharding=tensors[0].sharding)
+            operands = [_Operands(change if programs else None, tensors[0])]
+        layouts = _layouts(names, tensors)
+        return [*programs, _move_program.lower(layouts, config.rank, config.decay_to_start, tensors, operands, step)]
+
+    def _step(self, names: list[str], keys: list[Any], coefficients: np.ndarray, calibration: float) -> _Step:
+        size = calibration * (self._config.step_size if self._optimizer is None else 1)
+        sizes = np.array([self._scales[name] * size for name in names], np.float32)
+        return _Step(keys[0], keys[1], noise.name_hashes(names), coefficients, sizes)
+
+    def _units(self) -> np.ndarray:
+        return np.array(list(self._scales.values()), np.float32)
+
+    def _move_with_decay(
+        self, tensors: list[jax.Array], changes: list[Any], step: _Step
+    ) -> tuple[list[jax.Array], np.ndarray]:
+        """Empties `changes`. Waits for each tensor, so that the device holds only one of the start at a time."""
+        config, moved, finite = self._config, [], []
+        for place, (name, tensor) in enumerate(zip(self._scales, tensors, strict=True)):
+            operands = _Operands(changes.pop(0), sharding.put_weight(name, tensor.shape, self._start[name].__getitem__))
+            (tensor,), is_finite = _move_program(
+                _layouts([name], [tensor]),
+                config.rank,
+                config.decay_to_start,
+                [tensor],
+                [operands],
+                _of_one(step, place),
+            )
+            moved.append(tensor)
+            finite.append(is_finite.item())
+            del operands
+        return moved, np.array(finite)
+
+    def _changes(
+        self, tensors: list[jax.Array], state: optax.OptState, step: _Step, units: jax.Array
+    ) -> tuple[list[jax.Array], optax.OptState]:
+        """What the optimiser adds to each tensor, in its `units` [N], and the optimiser's next state."""
         assert self._optimizer is not None
-        descent = {name: -noise.expand(total) for name, total in directions.items()}  # We maximise; optax minimises.
-        return sharding.by_name(sharding.weight_axes, self._optimizer.update(descent, state, self._in_units(params)))
+        names, rank, keys = list(self._scales), self._config.rank, step.noise_keys()
+
+        def make(layout: Layout, index: jax.Array) -> noise.Sum:
+            terms = (keys[index], step.coefficients, layout.shape, rank)
+            if noise.is_factored(layout.shape, rank):  # All are held at once, so they stay factored.
+                return noise.scaled_noise(*terms, (None, *layout.axes))
+            return noise.weighted_sum(*terms, layout.axes)
+
+        def finish(place: int, index: jax.Array, direction: Any) -> tuple[jax.Array, jax.Array]:
+            # We maximise; optax minimises.
+            return -noise.expand(direction), tensors[place].astype(jnp.float32) / units[index]
+
+        results = stacking.generate(make, finish, _layouts(names, tensors), entry_bytes=0 if rank else 4)
+        descent, params = (dict(zip(names, part, strict=True)) for part in zip(*results, strict=True))
+        changes, state = sharding.by_name(sharding.weight_axes, self._optimizer.update(descent, state, params))
+        return [changes[name] for name in names], state
+
+    def _optimise(
+        self, tensors: list[jax.Array], state: optax.OptState, step: _Step, units: jax.Array
+    ) -> tuple[list[jax.Array], optax.OptState, jax.Array]:
+        changes, state = self._changes(tensors, state, step, units)
+        layouts, operands = _layouts(list(self._scales), tensors), [_Operands(change) for change in changes]
+        tensors, finite = _move(layouts, self._config.rank, 0.0, tensors, operands, step)
+        return tensors, state, finite
+
+
+def _layouts(names: Sequence[str], tensors: Sequence[Any]) -> tuple[Layout, ...]:
+    return tuple(map(Layout.of_weight, names, tensors))
+
+
+def _of_one(step: _Step, place: int) -> _Step:
+    return step._replace(hashes=step.hashes[[place]], sizes=step.sizes[[place]])

@@ -26,6 +26,7 @@ from esopt.models.architecture import Architecture
 from esopt.models.decoder import Weights
 from esopt.models.errors import UserError
 from esopt.models.pretrained import Pretrained
+from esopt.population import NoisyPopulation
 from esopt.rl import chunking, seeds
 from esopt.rl.gradients.grpo import GRPO
 from esopt.rl.gradients.ppo import PPO
@@ -75,20 +76,11 @@ def _trained(config: Config, params: decoder.Params) -> dict[str, float]:
 
 def _evolution(config: Config, params: decoder.Params) -> _Training:
     es, scales = config.es, _trained(config, params)
-    largest = max(scales, key=lambda name: params[name].size)
-    axes = sharding.weight_axes(largest, params[largest].shape)
-    pairs = es.population // (1 + es.antithetic)
-
-    def move(tensor: jax.Array, keys: jax.Array, coefficients: jax.Array) -> Any:
-        direction = noise.weighted_sum(keys, coefficients, tensor.shape, es.rank, axes)
-        start, rounding = tensor if es.decay_to_start else None, keys[0] if tensor.dtype == "bfloat16" else None
-        return update.move(tensor, direction, 1.0, start, es.decay_to_start, rounding, axes)
-
-    program = jax.jit(move, donate_argnums=0).lower(params[largest], _keys(pairs), np.ones(pairs, np.float32))
-    # An optimiser returns all tensors' changes at once, and dense noise gives it all their directions.
-    directions = bool(es.optimizer) * (1 + (es.rank == 0)) * bytes_on_device(_in_float32([params[n] for n in scales]))
-    state = sharding.abstract_outputs(update.Updater(es, 0, scales, {}).init, params)
-    costs = {"directions": float(directions), "working": _working(program)}
+    updater = update.Updater(es, 0, scales, {})
+    state = sharding.abstract_outputs(updater.init, params)
+    # With the decay, an optimiser's changes wait on the device while the tensors move one by one.
+    changes = bool(es.optimizer and es.decay_to_start) * bytes_on_device(_in_float32([params[n] for n in scales]))
+    costs = {"directions": float(changes), "working": max(map(_working, updater.lower(state, _keys(1)[0])))}
     return _Training(
         state, strategy.weight_copies(es), es.population // mesh.replicas(), config.tasks_per_step, {}, costs
     )
@@ -119,11 +111,9 @@ def _rollouts(
         sizes = [bytes_on_device(params[name]) for name in _trained(config, params)]
         noise_bytes = max(sizes) if config.es.host_center else sum(sizes)  # The centre visits a tensor at a time.
     elif perturbed:
-        draw = functools.partial(noise.scaled_noise.eval_shape, _keys(shape[0]), np.ones(shape[0], np.float32))
-        perturbation = {
-            name: draw(params[name].shape, config.es.rank, (None,) * (1 + params[name].ndim))
-            for name in _trained(config, params)
-        }
+        scales = _trained(config, params)
+        drawn = NoisyPopulation(params, scales, _keys(1)[0], 1.0, config.es).lower(shape[0]).out_info
+        perturbation = dict(zip(scales, drawn, strict=True))
         weights = weights._replace(perturbation=perturbation)
         noise_bytes = (
             4 * sum(leaf.size for leaf in jax.tree.leaves(perturbation)) / sharding.shards(sharding.POPULATION)

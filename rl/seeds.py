@@ -6,6 +6,7 @@ import zlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -24,6 +25,14 @@ def fold_each(keys: jax.Array, numbers: jax.Array) -> jax.Array:
     if target.current().is_cpu:
         return jax.lax.map(lambda pair: jax.random.fold_in(*pair), (keys, numbers))
     return jax.vmap(jax.random.fold_in)(keys, numbers)
+
+
+def fold_paths(key: jax.Array, paths: jax.Array) -> jax.Array:
+    """Inside a program: [...] keys, each `key` with the numbers of one of the `paths` [..., K] folded in, in turn."""
+    steps = paths.reshape(-1, paths.shape[-1]).T
+    start = jnp.broadcast_to(key, steps.shape[1:])
+    keys, _ = jax.lax.scan(lambda keys, numbers: (fold_each(keys, numbers), None), start, steps)
+    return keys.reshape(paths.shape[:-1])
 
 
 def fold(keys: jax.Array, *numbers: ArrayLike) -> jax.Array:
@@ -56,7 +65,12 @@ class Stream(enum.IntEnum):
 
 
 def stream_key(run_seed: int, stream: Stream, step: int) -> jax.Array:
-    return fold(jax.random.key(run_seed, impl=GENERATOR), stream, step)
+    return _key_at(np.asarray(run_seed, np.int64), np.array([stream, step], np.uint32))
+
+
+@jax.jit
+def _key_at(seed: jax.Array, path: jax.Array) -> jax.Array:
+    return fold_paths(jax.random.key(seed, impl=GENERATOR), path)
 
 
 def episode_keys(key: jax.Array, tasks: np.ndarray, rollouts: np.ndarray) -> jax.Array:

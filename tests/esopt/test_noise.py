@@ -15,7 +15,9 @@ from tests import tiny
 
 
 def keys(seed=0, generation=0, pair=0, name="model.norm.weight", stream=Stream.NOISE):
-    return noise.tensor_keys(stream_key(seed, stream, generation), ["other", name], np.array([pair]))[name]
+    return noise.pair_keys(stream_key(seed, stream, generation), noise.name_hashes(["other", name]), np.array([pair]))[
+        1
+    ]
 
 
 def draw(*address, shape=(4,), **named):
@@ -68,8 +70,8 @@ def test_a_members_noise_does_not_depend_on_its_chunk():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_dense_pair_shares_one_draw_in_any_order(dtype, monkeypatch):
     centre = {"matrix": jnp.array(np.random.default_rng(0).normal(size=(8, 6)), dtype)}
-    members, draws, perturbed_copy = population(centre, rank=0), [], populations._perturbed_copy
-    monkeypatch.setattr(populations, "_perturbed_copy", lambda *given: draws.append(1) or perturbed_copy(*given))
+    members, draws, perturbed_copy = population(centre, rank=0), [], populations._draw_copy
+    monkeypatch.setattr(populations, "_draw_copy", lambda *given: draws.append(1) or perturbed_copy(*given))
 
     def seen(order):
         return {str(member): np.array(members.weights(np.array([member])).params["matrix"]) for member in order}

@@ -4,13 +4,13 @@ import numpy as np
 import optax
 import pytest
 
-from esopt import noise, shaping
+from esopt import shaping
 from esopt.config import ESConfig
 from esopt.experiments import checkpoints
 from esopt.models.errors import UserError
 from esopt.population import NoisyPopulation
 from esopt.rl.seeds import Stream, stream_key
-from esopt.update import Updater, move, round_stochastically
+from esopt.update import Updater, round_stochastically
 from tests import tiny
 
 RNG = np.random.default_rng(0)
@@ -51,13 +51,26 @@ def test_the_update_is_the_papers_sum_over_the_noise_that_members_saw(rank, anti
     np.testing.assert_array_equal(moved["frozen"], START["frozen"])
 
 
+def update_memory(shapes, dtype, **settings):
+    params = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
+    updater = Updater(ESConfig(**settings), 0, dict.fromkeys(params, 1.0), {})
+    (program,) = updater.lower(updater.init(params), stream_key(0, Stream.NOISE, 0))
+    return program.compile().memory_analysis()
+
+
 @pytest.mark.parametrize("pairs", [16, 40, 512])
 def test_a_low_rank_update_makes_no_second_matrix_for_any_population(pairs):
-    matrix, axes = jax.ShapeDtypeStruct((2048, 1024), jnp.float32), (None, None)
-    keys = jax.random.split(stream_key(0, Stream.NOISE, 0), pairs)
-    total = noise.weighted_sum(keys, np.ones(pairs, np.float32), matrix.shape, 1, axes)
-    memory = move.lower(matrix, total, 1.0, None, 0.0, None, axes).compile().memory_analysis()
-    assert memory.temp_size_in_bytes + sum(leaf.nbytes for leaf in jax.tree.leaves(total)) < 4 * matrix.size / 4
+    memory = update_memory({"matrix": (2048, 1024)}, "float32", population=2 * pairs)
+    assert memory.temp_size_in_bytes < 4 * 2048 * 1024 / 4
+
+
+# Dense noise needs its sum, and on a CPU two arrays of counters for the generator.
+@pytest.mark.parametrize(("dtype", "rank", "copies"), [("float32", 1, 1.5), ("bfloat16", 1, 1.6), ("float32", 0, 3.1)])
+def test_the_update_is_in_place_and_needs_room_for_the_largest_tensor_only(dtype, rank, copies):
+    shapes = {"embedding": (4096, 256)} | {f"{layer}": (512, 256) for layer in range(32)}
+    memory, largest = update_memory(shapes, dtype, rank=rank), 4096 * 256 * jnp.dtype(dtype).itemsize
+    assert memory.alias_size_in_bytes == 5 * largest
+    assert memory.temp_size_in_bytes < copies * largest
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_given_our_noise_the_pytorch_loop_makes_our_steps(model_folder, tmp_path
         generation, pair = divmod(seed, config.es.population // 2)
         key = seeds.stream_key(config.seed, seeds.Stream.NOISE, generation)
         for name, tensor in model.named_parameters():
-            own = noise.tensor_keys(key, [name], np.array([pair]))[name][0]
+            own = seeds.fold(key, *noise.name_hashes([name])[0], pair)
             yield torch.tensor(np.asarray(noise.draw(own, tuple(tensor.shape))))
 
     monkeypatch.setattr(torch_side, "load", lambda *_: model)
