@@ -1,9 +1,13 @@
 """The notebooks in a real kernel, which has a running event loop and has parsed no flags."""
 
+import os
+import sys
+import types
 from unittest import mock
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 
 from tests import runs
@@ -41,9 +45,36 @@ assert before and manifest.source_digests(config)["environment's source"] not in
 """
 
 
+def install_cell(path):
+    return next(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_the_install_keeps_an_imported_numpy_or_restarts_the_kernel(path, tmp_path, monkeypatch):
+    cell = install_cell(path).replace('".."', repr(str(runs.ROOT)))
+    (imported := tmp_path / "imported.py").touch()
+    monkeypatch.setitem(sys.modules, "imported", types.SimpleNamespace(__file__=str(imported)))
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
+    monkeypatch.setattr("IPython.get_ipython", mock.Mock(return_value=(shell := mock.Mock())))
+    monkeypatch.setattr("subprocess.run", pip := mock.Mock(return_value=mock.Mock(returncode=0)))
+    exec(cell, {})
+    assert [call.args[0][-1] for call in pip.call_args_list] == [f"numpy=={np.__version__}"] and not shell.mock_calls
+
+    def upgrading(command, **_):
+        needs_newer_numpy = command[-1].startswith("numpy")
+        if not needs_newer_numpy:
+            os.utime(imported, (1, 1))
+        return mock.Mock(returncode=int(needs_newer_numpy))
+
+    pip.side_effect = upgrading
+    with pytest.raises(RuntimeError, match="Run all again"):
+        exec(cell, {})
+    shell.kernel.do_shutdown.assert_called_once_with(restart=True)
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_the_first_cell_installs_from_a_clone_or_a_url_or_says_what_to_set(path, tmp_path, monkeypatch):
-    cell = next(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code")
+    cell = install_cell(path)
     monkeypatch.setattr("importlib.metadata.distributions", lambda name: [])
     monkeypatch.setattr("subprocess.run", pip := mock.Mock())
     monkeypatch.chdir(tmp_path)
