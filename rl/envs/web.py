@@ -2,8 +2,10 @@
 
 import fnmatch
 import functools
+import importlib.util
 import random
 import string
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -166,6 +168,11 @@ class WebArena(WebEnv):
         if not web.config.hosts:
             raise UserError(
                 "Name the hosts of your sites, as in --config.web.hosts=wa.example.org:7770,wa.example.org:9999."
+            )
+        if sys.version_info >= (3, 13) and not importlib.util.find_spec("browsergym"):
+            raise UserError(
+                "env.name=webarena needs Python 3.11 or 3.12, since BrowserGym does not install on later ones. With "
+                'one of those, run in a clone: pip install ".[webarena]"'
             )
         require(_WEBARENA_LITE if module == _WEBARENA_LITE else "browsergym.core", "webarena", "env.name=webarena")
         known = _registered(web, module)

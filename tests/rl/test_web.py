@@ -1,11 +1,15 @@
 import contextlib
 import re
+import sys
+from unittest import mock
 
 import psutil
 import pytest
 
 import esopt
+from esopt.rl.config import EnvConfig
 from esopt.rl.envs.pool import Failure
+from esopt.rl.envs.web import WebArena
 from esopt.rl.web.actions import Action, parse
 from tests import agent_tasks
 from tests.agent_tasks import player
@@ -71,6 +75,8 @@ def test_miniwob_in_a_real_browser_that_may_crash_and_is_cleaned_up():
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
+    if sys.version_info >= (3, 13):
+        pytest.skip("BrowserGym needs Python 3.11 or 3.12")
     with agent_tasks.shop() as other, agent_tasks.shop(other.host) as own:
         settings = agent_tasks.web_settings(tmp_path_factory.mktemp("site"), own)
         with player("webarena", settings) as env:
@@ -130,6 +136,14 @@ def test_an_outage_or_a_failed_judge_is_not_scored(site):
     assert isinstance(failure, Failure) and "status 503" in failure.cause
     env.reset()
     assert "judge failed" in env.step("exit break the judge").cause
+
+
+def test_webarena_says_which_pythons_it_needs(monkeypatch):
+    browsers = mock.Mock()
+    with monkeypatch.context() as patch, pytest.raises(esopt.UserError, match=r"needs Python 3\.11 or 3\.12"):
+        patch.setattr(sys, "version_info", (3, 13, 0))
+        patch.setattr("importlib.util.find_spec", lambda name: None)
+        WebArena(EnvConfig(), "train", browsers)
 
 
 @pytest.mark.parametrize(
