@@ -1,11 +1,16 @@
 """Starts `jax.distributed`."""
 
+import collections
 import functools
+import json
+import os
+import socket
 
 import jax
 import jax.extend.backend
 from jax._src import distributed, lib, xla_bridge  # JAX has no public way to choose the address of CPU collectives.
 
+from esopt.core import gpus
 from esopt.models import hosts
 from esopt.models.errors import UserError
 
@@ -26,6 +31,8 @@ def join(coordinator: str | None, processes: int | None = None, index: int | Non
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         shutdown_timeout_seconds=HEARTBEAT_SECONDS,
     )
+    if coordinator is None:
+        _claim_gpus()
     if on_loopback:  # Gloo would listen on the address of the machine's name.
         collectives = lib._jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=LOOPBACK)
         factory = functools.partial(xla_bridge.make_cpu_client, collectives)
@@ -37,3 +44,31 @@ def join(coordinator: str | None, processes: int | None = None, index: int | Non
             "CUDA_VISIBLE_DEVICES or JAX_NUM_CPU_DEVICES."
         )
     hosts.gather(None)  # Gloo's first exchange has a short time limit, and just now all processes are level.
+
+
+def _claim_gpus() -> None:
+    """Takes all visible GPUs, or an equal share if other processes see the same ones.
+
+    Under SLURM or MPI, JAX would take just one. The backend must not have started, so this asks the coordinator.
+    """
+    client, index = distributed.global_state.client, distributed.global_state.process_id
+    assert client is not None
+    client.key_value_set(f"esopt/gpus/{index}", json.dumps([socket.gethostname(), gpus.device_files(), gpus.visible()]))
+    client.wait_at_barrier("esopt/gpus", 1000 * HEARTBEAT_SECONDS)
+    sharing = collections.defaultdict(list)
+    for key, view in client.key_value_dir_get("esopt/gpus/"):
+        sharing[view].append(int(key.rpartition("/")[2]))
+    if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return
+    for view, tasks in sharing.items():
+        host, _, visible = json.loads(view)
+        share, rest = divmod(len(visible), len(tasks))
+        if rest:
+            raise UserError(
+                f"{len(tasks)} processes on {host} cannot divide its {len(visible)} GPUs. Start one process a node, "
+                "or a number that divides the GPUs."
+            )
+        if index in tasks and share:
+            first = sorted(tasks).index(index) * share
+            own = "all" if len(tasks) == 1 else ",".join(map(str, range(first, first + share)))
+            jax.config.update("jax_cuda_visible_devices", own)

@@ -8,9 +8,9 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
+from esopt.core import gpus
 from esopt.experiments import signals
 from esopt.launch.targets import outcome
 from esopt.models.errors import UserError
@@ -27,14 +27,14 @@ class Child(NamedTuple):
 def environments(processes: int, devices: int, together: bool = True) -> list[dict[str, str]]:
     """Gives each process its own `devices`, and if they work `together`, a coordinator on loopback."""
     found = [{"JAX_NUM_CPU_DEVICES": str(devices)} for _ in range(processes)]
-    if gpus := _gpus():
-        if len(gpus) < processes * devices:
+    if visible := gpus.visible():
+        if len(visible) < processes * devices:
             raise UserError(
-                f"{processes} x {devices} devices are more than the {len(gpus)} visible GPUs. Lower --processes or "
+                f"{processes} x {devices} devices are more than the {len(visible)} visible GPUs. Lower --processes or "
                 "--devices_per_process, or set JAX_PLATFORMS=cpu."
             )
         for number, variables in enumerate(found):
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[number * devices :][:devices])
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible[number * devices :][:devices])
     if together and processes > 1:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             shared = {"ESOPT_COORDINATOR": f"127.0.0.1:{probe.getsockname()[1]}", "ESOPT_PROCESSES": str(processes)}
@@ -116,11 +116,3 @@ def _share_of_cores(number: int, count: int) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, cores)
-
-
-def _gpus() -> list[str]:
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
-        return []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [] if visible in ("", "-1") else visible.split(",")
-    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
