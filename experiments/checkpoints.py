@@ -16,7 +16,7 @@ from esopt.experiments import storage
 from esopt.experiments.storage import AnyPath
 from esopt.models import hosts
 from esopt.models.decoder import Params
-from esopt.models.errors import UserError, is_out_of_memory, within_memory
+from esopt.models.errors import UserError, check_for_outage, is_out_of_memory, within_memory
 from esopt.prompts.state import Learned, PromptState
 
 _COMMIT = "commit_success.txt"  # Orbax writes it last.
@@ -111,6 +111,7 @@ def _reading(path: AnyPath) -> Iterator[str]:
         except Exception as error:  # Orbax and TensorStore report damage with many types.
             if isinstance(error, UserError) or is_out_of_memory(error) or hosts.is_lost_contact(error):
                 raise
+            check_for_outage(error, path)
             path.exists()  # If a bucket is out of reach, this says so.
             raise UserError(
                 f"The checkpoint {path} cannot be read ({str(error).partition(chr(10))[0][:200]}). Move that folder "

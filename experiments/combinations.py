@@ -5,7 +5,7 @@ from absl import logging
 from esopt.experiments import budget
 from esopt.experiments.config import GROUP_OF, PROMPT_LEARNERS, Config, uses_es, uses_gradients
 from esopt.models.errors import UserError
-from esopt.rl.envs import device_protocol, registry
+from esopt.rl.envs import registry
 
 _NOT_FOR_ES = {
     "cope": "adds a loss on predicted actions, and ES computes no loss and no gradient",
@@ -92,9 +92,17 @@ def _check_writer(config: Config) -> None:
 
 
 def _check_skills(config: Config) -> None:
+    """Makes no environment, since that would start a backend. A user's own is checked once it is open."""
     if not config.skillgate.switches or config.env.skills is not None:
         return
-    if not (registry.is_on_device(config.env) and hasattr(device_protocol.load(config.env, "train").env, "skill_read")):
+    if not registry.is_on_device(config.env):
+        check_skill_reads(config, None)
+    elif config.env.name.lower() in registry.BUILT_IN:
+        check_skill_reads(config, registry.factory(config.env, "train").func)
+
+
+def check_skill_reads(config: Config, device_env: object) -> None:
+    if config.skillgate.switches and not hasattr(device_env, "skill_read"):
         raise UserError(
             f"skillgate.weight gives credit for reading the right skill, and {config.env.name} has none to read. Give "
             "a text environment --config.env.skills=FOLDER, or start from --config=skills."

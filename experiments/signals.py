@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL, which schedulers take as "run me again".
+LOST_CONTACT_STATUS = 69  # EX_UNAVAILABLE. Launchers start again after it, and not after 1.
 
 
 _deferred = threading.Event()

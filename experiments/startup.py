@@ -43,6 +43,7 @@ from esopt.models.errors import UserError
 from esopt.models.pretrained import Pretrained
 from esopt.rl.algorithm import Algorithm
 from esopt.rl.engine import Engine
+from esopt.rl.envs.device_protocol import CheckedEnv
 from esopt.rl.gradients.add_ons import AddOns
 
 _VISIBLE_WITHIN_SECONDS = 60  # A network disk may show a new file late.
@@ -90,6 +91,8 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
             resuming.check_settings(workdir, stored, config)
             hosts.from_first(lambda: _check_seed_log(workdir))
         train_env = stack.enter_context(engines.open_env(config, "train"))
+        if isinstance(train_env, CheckedEnv):
+            combinations.check_skill_reads(config, train_env.env)
         eval_env = stack.enter_context(engines.open_env(config, "eval"))
         if config.eval_split == "eval":
             engines.warn_of_overlap(train_env, eval_env)

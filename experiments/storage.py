@@ -20,6 +20,8 @@ from esopt.models.errors import Unreachable, UserError, is_out_of_memory, writin
 
 LOCK = ".lock"
 _DENIALS = re.compile(r"Forbidden|PERMISSION_DENIED|UNAUTHENTICATED|[Cc]redentials|, 401$")
+_REFUSALS = re.compile(r"Bad Request|INVALID_ARGUMENT|, 4(?!08|29)\d\d$")  # The same request would be refused again.
+_BUGS = (AssertionError, AttributeError, ImportError, NameError, NotImplementedError, TypeError)
 
 # What we wrote to the lock of each bucket folder that we hold, by the folder's URL.
 tokens: contextvars.ContextVar[Mapping[str, str]] = contextvars.ContextVar("tokens")
@@ -96,11 +98,13 @@ def _reaching(path: BucketPath) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # gcsfs, its HTTP client and TensorStore have many types between them.
-        if isinstance(error, UserError) or is_out_of_memory(error):
+        if isinstance(error, (UserError, *_BUGS)) or is_out_of_memory(error):
             raise
         cause = " ".join(str(error).split()) or type(error).__name__
         failure = f"Cannot use {path} ({cause[:200]}). What was saved before is intact."
         if not _DENIALS.search(cause):
+            if _REFUSALS.search(cause):
+                raise UserError(f"{failure} Check the bucket's name and settings, or change --workdir.") from error
             raise Unreachable(f"{failure} Check the connection, and run the same command again.") from error
         raise UserError(
             f"{failure} Run `gcloud auth application-default login` or set GOOGLE_APPLICATION_CREDENTIALS, for an "

@@ -8,14 +8,14 @@ import traceback
 from collections.abc import Sequence
 
 import esopt
+from esopt.core import faults
 from esopt.experiments import folders, signals
+from esopt.experiments.signals import LOST_CONTACT_STATUS
 from esopt.launch import arguments, processes
 from esopt.launch.commands import COMMANDS
 from esopt.launch.targets import command as launch
 from esopt.launch.targets.outcome import Ended
 from esopt.models.errors import PeerLost, Unreachable, UserError, did_you_mean, within_memory, writing_to
-
-_LOST_CONTACT_STATUS = 69  # EX_UNAVAILABLE. Launchers start again after it, and not after 1.
 
 
 def main() -> None:
@@ -35,7 +35,7 @@ def run(argv: Sequence[str]) -> int:
             with writing_to("standard output"), contextlib.suppress(BrokenPipeError):
                 print(result, flush=True)
     except (PeerLost, Unreachable) as lost:
-        return _fail(lost, str(lost), _LOST_CONTACT_STATUS)
+        return _fail(lost, str(lost), LOST_CONTACT_STATUS)
     except UserError as error:
         return _fail(error, str(error), 1)
     except Ended as ended:
@@ -45,9 +45,11 @@ def run(argv: Sequence[str]) -> int:
     except KeyboardInterrupt as interrupt:
         return _fail(interrupt, "Interrupted.", 130)
     except Exception as error:
-        # That a host is gone may reach the others as any runtime error of JAX's.
-        status = _LOST_CONTACT_STATUS if isinstance(error, RuntimeError) else 1
-        processes.leave_if_alone_with(error, status, traceback.format_exc())
+        if processes.has_lost_a_peer(error):
+            return _fail(error, f"{PeerLost()} ({error})", LOST_CONTACT_STATUS)
+        if faults.is_passing_io(error):
+            return _fail(error, f"{error}. That may pass; the same command continues.", LOST_CONTACT_STATUS)
+        processes.leave_if_alone_with(error, 1, traceback.format_exc())
         raise
     return 0
 

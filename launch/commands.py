@@ -39,7 +39,12 @@ def _evaluate(overrides: dict[str, Any], config: str | None = None, workdir: str
 
 
 def _sweep(config: str, workdir: str, overrides: dict[str, Any], **flags: Any) -> str:
-    return json.dumps(esopt.sweep(load_config(config, overrides), workdir, **flags))
+    resolved = load_config(config, overrides)
+    if resolved.sweep.isolate:
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")  # The user's environment may make arrays as it is imported here.
+    return json.dumps(esopt.sweep(resolved, workdir, **flags))
 
 
 def _plan(config: str, overrides: dict[str, Any], **flags: Any) -> str:

@@ -1,25 +1,32 @@
 """A command as one of several processes: how it joins them, and how it leaves."""
 
+import contextlib
 import logging
 import os
 import re
 import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
 
+from esopt.core import faults
 from esopt.models.errors import UserError
 
 _VARIABLES = ("ESOPT_COORDINATOR", "ESOPT_PROCESSES", "ESOPT_PROCESS_ID")
+FAILURE_MARK = "ESOPT_FAILURE_MARK"  # A file to make on a final failure, for a launcher that sees only one status.
 
-_joined = False  # Until then nothing here imports JAX.
+_joining = _joined = False  # Until then nothing here imports JAX.
 
 
 def join() -> None:
     """Does nothing unless a launcher or the user has set the variables."""
-    global _joined
+    global _joining, _joined
     coordinator, processes, index = given = [os.environ.get(name, "").strip() for name in _VARIABLES]
     if not any(given):
         return
     from esopt.models import cluster, hosts
 
+    _joining = True
     if coordinator.lower() == "auto":
         try:
             cluster.join(None)
@@ -46,6 +53,23 @@ def join() -> None:
         logging.disable(logging.WARNING)  # The first process gives the same warnings.
 
 
+@contextlib.contextmanager
+def leaving_accelerators_free() -> Iterator[None]:
+    """For a parent that imports the user's code, which may make arrays at once. Its children are not affected.
+
+    JAX reads the variable when it is imported, so if that happens in this block, this process stays on the CPU.
+    """
+    before = os.environ.get("JAX_PLATFORMS")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["JAX_PLATFORMS"]
+        else:
+            os.environ["JAX_PLATFORMS"] = before
+
+
 def speaks() -> bool:
     """Whether this process prints what all of them know."""
     if not _joined:
@@ -55,13 +79,34 @@ def speaks() -> bool:
     return hosts.is_first()
 
 
+def has_lost_a_peer(error: BaseException) -> bool:
+    return _joining and faults.is_broken_link(error)
+
+
 def leave_if_alone_with(error: BaseException, status: int, last_words: str) -> None:
-    """An ordinary exit would wait for the others, which are waiting for this process."""
+    """Every failure comes through here. An ordinary exit would wait for the others, which wait for this process."""
+    is_alone = False
     if _joined:
         from esopt.models import hosts
 
-        if not hosts.all_know(error):
-            try:
-                print(last_words, end="", file=sys.stderr, flush=True)
-            finally:
-                os._exit(status)
+        is_alone = not hosts.all_know(error)
+    try:
+        if is_alone:
+            print(last_words, end="", file=sys.stderr, flush=True)
+            _outwait_heartbeat(error, status)
+        if status == 1 and (mark := os.environ.get(FAILURE_MARK)):
+            with contextlib.suppress(OSError):
+                Path(mark).touch()
+    finally:
+        if is_alone:
+            os._exit(status)
+
+
+def _outwait_heartbeat(error: BaseException, status: int) -> None:
+    """An accelerator may report a dead peer as any error of XLA's. If one is dead, JAX aborts us while we wait."""
+    import jax
+
+    from esopt.models import cluster
+
+    if status == 1 and isinstance(error, jax.errors.JaxRuntimeError):
+        time.sleep(1.5 * cluster.HEARTBEAT_SECONDS)

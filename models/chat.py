@@ -16,7 +16,7 @@ import tokenizers
 
 from esopt.models import hub, stopping
 from esopt.models.architecture import text_config
-from esopt.models.errors import UserError
+from esopt.models.errors import UserError, check_for_outage
 from esopt.models.template import ChatTemplate
 
 # Noncharacters, which Unicode reserves for internal use.
@@ -36,6 +36,7 @@ class Chat:
         try:
             self._tokenizer = self._new_tokenizer()
         except Exception as error:  # tokenizers raises nothing more specific.
+            check_for_outage(error, folder)
             raise UserError(f"{folder / 'tokenizer.json'} is damaged ({error}). Download or copy it again.") from error
         config = hub.read_json(folder / "tokenizer_config.json", required=False)
         named = _named_tokens(hub.read_json(folder / "special_tokens_map.json", required=False)) | _named_tokens(config)

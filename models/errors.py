@@ -8,6 +8,8 @@ import os
 import types
 from collections.abc import Iterable, Iterator
 
+from esopt.core import faults
+
 # Safetensors and Orbax write from native code, and pass on the system's error only as text.
 _NO_ROOM = ("No space left on device", "Disk quota exceeded", "File too large")
 
@@ -21,12 +23,21 @@ class Diverged(UserError):
 
 
 class Unreachable(UserError):
-    """A connection failed. Unlike a mistake, it may be gone when a launcher tries again."""
+    """A connection or a network disk failed. Unlike a mistake, it may be gone when a launcher tries again."""
 
 
 class PeerLost(Exception):
     def __str__(self) -> str:
         return "Lost contact with another process; see its log. The same command resumes from the last checkpoint."
+
+
+def check_for_outage(error: BaseException, source: object) -> None:
+    """Raises Unreachable if `error` may pass. Call it before blaming the file or the user."""
+    if faults.is_passing_io(error):
+        cause = " ".join(str(error).split())[:200]
+        raise Unreachable(
+            f"Cannot use {source} just now ({cause}). What was saved before is intact. Run the same command again."
+        ) from error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -90,6 +101,7 @@ def writing_to(path: str | os.PathLike[str]) -> Iterator[None]:
                 f"The disk is full: cannot write to {path} ({cause}). What was saved before is intact. "
                 "Free some space and run the same command again."
             ) from error
+        check_for_outage(error, path)
         if isinstance(error, OSError):
             raise UserError(
                 f"Cannot write to {path}: {error.strerror or error}. Choose a folder that you can write to."

@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import functools
 import pickle
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -18,6 +17,7 @@ import numpy as np
 from jax._src import distributed  # JAX has no public name for the coordinator's key-value store.
 from jax.experimental import multihost_utils
 
+from esopt.core import faults
 from esopt.distributed import mesh
 from esopt.models.errors import PeerLost, UserError, is_out_of_memory
 
@@ -25,7 +25,6 @@ T = TypeVar("T")
 
 _SHORT_MESSAGE = 4096  # Bytes. These take one exchange, and longer ones two.
 _HEADER = 8
-_TRANSPORT = re.compile(r"\b(gloo|nccl|CoordinationService)", re.IGNORECASE)
 _KNOWN_TO_ALL = "known_to_all"  # An attribute of the errors that have been through an exchange.
 
 
@@ -48,7 +47,7 @@ def is_first() -> bool:
 
 
 def is_lost_contact(error: BaseException) -> bool:
-    return isinstance(error, PeerLost) or (count() > 1 and bool(_TRANSPORT.search(str(error))))
+    return isinstance(error, PeerLost) or (count() > 1 and faults.is_broken_link(error))
 
 
 def all_know(error: BaseException) -> bool:

@@ -9,7 +9,7 @@ from huggingface_hub import errors as hub_errors
 from esopt.models import json_objects
 from esopt.models.architecture import read_architecture
 from esopt.models.config import PATH_STARTS
-from esopt.models.errors import UserError
+from esopt.models.errors import UserError, check_for_outage
 
 # Everything that an export carries over besides the weights.
 SIDE_FILES = (
@@ -51,11 +51,13 @@ def locate(name: str, revision: str | None = None, only_config: bool = False) ->
     except hub_errors.RevisionNotFoundError as error:
         raise UserError(f"The model {name!r} has no revision {revision!r}. Correct model.revision.") from error
     except (hub_errors.HFValidationError, hub_errors.HfHubHTTPError, hub_errors.EntryNotFoundError) as error:
+        check_for_outage(error, "the Hugging Face hub")
         raise UserError(
             f"Cannot find the model {name!r}: it is not a folder here, and the Hugging Face hub did not "
             "serve it. Check the spelling and the network, and run `hf auth login` if it is private."
         ) from error
     except OSError as error:
+        check_for_outage(error, "the Hugging Face hub")
         raise UserError(
             f"Cannot download {name!r}: {error}. Check the network and the free space in HF_HOME."
         ) from error
@@ -68,4 +70,5 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     try:
         return json_objects.parse(path.read_bytes(), path, "Download or copy it again.")
     except OSError as error:
+        check_for_outage(error, path)
         raise UserError(f"Cannot read {path}: {error.strerror}. Name a complete Hugging Face model folder.") from error

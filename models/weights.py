@@ -14,7 +14,7 @@ import safetensors
 
 from esopt.models import decoder, hub, sharding
 from esopt.models.architecture import Architecture
-from esopt.models.errors import UserError
+from esopt.models.errors import UserError, check_for_outage
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _FLOAT_TYPES = ("F32", "BF16", "F16")
@@ -42,6 +42,7 @@ def _open(path: Path) -> Iterator[Any]:
         with safetensors.safe_open(path, "np") as file:
             yield file
     except (safetensors.SafetensorError, OSError) as error:
+        check_for_outage(error, path)
         raise UserError(
             f"The weights file {path} is missing, truncated or damaged ({error}). "
             "Delete it and download or copy it again."

@@ -4,7 +4,7 @@ import codecs
 from pathlib import Path
 from typing import Protocol
 
-from esopt.models.errors import UserError
+from esopt.models.errors import UserError, check_for_outage
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16, whose mark it starts with.
@@ -33,6 +33,7 @@ def read_text(path: Readable) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
+        check_for_outage(error, path)
         raise UserError(f"Cannot read {path}: {error.strerror}. Relative paths start from {Path.cwd()}.") from error
     return decode(data, path)
 

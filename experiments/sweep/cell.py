@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from esopt.core import faults
 from esopt.experiments import budget, inference, jsonl, manifest, memory, progress, signals, storage, training
 from esopt.experiments.config import Config
 from esopt.experiments.storage import AnyPath
@@ -22,7 +23,7 @@ from esopt.experiments.sweep import store as files
 from esopt.experiments.sweep.plan import Cell
 from esopt.experiments.sweep.store import Store
 from esopt.experiments.workdir import Workdir
-from esopt.models.errors import Diverged, UserError, within_memory
+from esopt.models.errors import Diverged, Unreachable, UserError, within_memory
 from esopt.rl import skill_audit, user_code
 from esopt.rl.envs import device_protocol, registry
 
@@ -44,13 +45,18 @@ def record_failure(store: Store, cell: Cell, what: str, cause: str) -> None:
     progress.say(f"{cell.name}, {what}, failed: {cause}")
 
 
-def run(store: Store, cell: Cell, only_start: bool = False) -> None:
-    """Does what is not done yet. A failure is recorded, and what does not depend on it goes on."""
+def run(store: Store, cell: Cell, only_start: bool = False) -> bool:
+    """Does what is not done yet. A failure is recorded, and what does not depend on it goes on.
+
+    Returns whether a failure was an outage, which may be over at the next try.
+    """
+    outages = []
 
     def attempt(what: str, path: AnyPath, work: Callable[[], dict[str, Any]]) -> Any:
         try:
             return _once(path, work)
         except Exception as error:
+            outages.append(_is_outage(error))
             record_failure(store, cell, what, _cause(error))
             return None
 
@@ -58,7 +64,7 @@ def run(store: Store, cell: Cell, only_start: bool = False) -> None:
         not attempt("the start", store.note(cell, "start"), functools.partial(_describe_start, store, cell))
         or only_start
     ):
-        return
+        return any(outages)
     tuning = attempt("tuning", store.note(cell, "tuning"), functools.partial(_tune, store, cell))
     for seed in cell.seeds if tuning else ():
         folder, config = store.run(cell, seed), cell.config(tuning["chosen"] | {"seed": seed})
@@ -68,6 +74,11 @@ def run(store: Store, cell: Cell, only_start: bool = False) -> None:
         # Untuned, so that only the horizon differs from cell to cell.
         work = functools.partial(variance.measure, cell.config({}), cell.variance_batches)
         attempt("the gradient variance", store.note(cell, "variance"), work)
+    return any(outages)
+
+
+def _is_outage(error: Exception) -> bool:
+    return isinstance(error, Unreachable) if isinstance(error, UserError) else faults.is_passing_io(error)
 
 
 def _once(path: AnyPath, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -174,15 +185,15 @@ def main(workdir: str, name: str, stage: str, tokens: str) -> int:
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         store = Store(workdir)
-        run(store, store.cell(name), only_start=stage == "start")
+        met_outage = run(store, store.cell(name), only_start=stage == "start")
     except KeyboardInterrupt:
         return signals.STOPPED_STATUS
     except storage.TakenOver:  # The parent finds that too, and says so.
         return 1
     except UserError as error:  # Not even the failure could be written.
         progress.say(str(error))
-        return 1
-    return 0
+        return signals.LOST_CONTACT_STATUS if _is_outage(error) else 1
+    return signals.LOST_CONTACT_STATUS if met_outage else 0
 
 
 if __name__ == "__main__":

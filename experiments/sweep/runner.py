@@ -21,7 +21,7 @@ from esopt.experiments.sweep.config import cells_of_part
 from esopt.experiments.sweep.plan import Cell
 from esopt.experiments.sweep.store import Store
 from esopt.models import hosts
-from esopt.models.errors import UserError
+from esopt.models.errors import Unreachable, UserError
 from esopt.rl import workers
 
 _POLL_SECONDS = 0.2
@@ -49,6 +49,7 @@ def sweep(config: ConfigSource, workdir: str | os.PathLike[str], *, part: str | 
     for cell in own:
         for candidate in ({}, *cell.candidates):
             meshes.shape(cell.config(candidate), found.number)
+    met_outage = False
     with store.claim(planned, own, config.sweep.axis, command, is_new):
         settings = planned[0].settings
         progress.say(f"Each run has a budget of {settings['budget.amount']:,.10g} {settings['budget.unit']}.")
@@ -56,10 +57,7 @@ def sweep(config: ConfigSource, workdir: str | os.PathLike[str], *, part: str | 
             store.note(cell, "failures").unlink(missing_ok=True)
             if not cells.is_done(store, cell):
                 progress.say(f"Cell {planned.index(cell) + 1} of {len(planned)}: {cell.name}")
-                if isolate:
-                    _run_apart(store, cell, own)
-                else:
-                    cells.run(store, cell)
+                met_outage |= _run_apart(store, cell, own) if isolate else cells.run(store, cell)
                 if cell is not own[-1]:
                     report.write(store)
         results = report.write(store)
@@ -70,7 +68,7 @@ def sweep(config: ConfigSource, workdir: str | os.PathLike[str], *, part: str | 
         progress.say("The environment or checker was edited after some of these runs. For new ones, change --workdir.")
     if failures := [failure for failure in results.failures if failure[0] in {cell.name for cell in own}]:
         (name, what, cause), *others = failures
-        raise UserError(
+        raise (Unreachable if met_outage else UserError)(
             f"{name}, {what}, failed{f', as did {len(others)} more' if others else ''}: {cause} The rest is in "
             f"{store.results}, and {store.report} lists all failures. The same command tries them again."
         )
@@ -89,15 +87,17 @@ def _resumed(config: Config, store: Store) -> Config:
     return pinning.with_dtype(config, begun[0].settings.get("model.dtype") if begun else None)
 
 
-def _run_apart(store: Store, cell: Cell, own: Sequence[Cell]) -> None:
-    """In a process of its own, so that its memory is its own and a crash costs only this cell."""
+def _run_apart(store: Store, cell: Cell, own: Sequence[Cell]) -> bool:
+    """`cells.run` in a process of its own, so that its memory is its own and a crash costs only this cell."""
     imitates = cell.settings.get("small.start", "random") != "random"
     if imitates and not any(store.note(other, "start").exists() for other in own):
         _call(store, cell, "start")  # Making the warm start would leave its memory on this cell's bill.
     status = _call(store, cell, "all")
-    if status or not (cells.is_done(store, cell) or store.note(cell, "failures").exists()):
+    has_crashed = status not in (0, signals.LOST_CONTACT_STATUS)
+    if has_crashed or not (cells.is_done(store, cell) or store.note(cell, "failures").exists()):
         hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
         cells.record_failure(store, cell, "its process", f"It ended early, with status {status}.{hint}")
+    return status == signals.LOST_CONTACT_STATUS
 
 
 def _call(store: Store, cell: Cell, stage: str) -> int:

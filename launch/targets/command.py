@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 
-from esopt.launch import arguments
+from esopt.launch import arguments, processes
 from esopt.launch.commands import Command
 from esopt.launch.targets.gke import GKE
 from esopt.launch.targets.job import Job
@@ -47,7 +47,9 @@ def run(argv: Sequence[str]) -> str:
         raise UserError(f"--{error}") from error
     if os.name != "posix":
         raise UserError("`esopt launch` needs Linux or macOS. On Windows, use WSL.")
-    return chosen.launch(Job.parse(rest[split + 1 :]))
+    with processes.leaving_accelerators_free():
+        job = Job.parse(rest[split + 1 :])
+    return chosen.launch(job)
 
 
 def _flag(field: dataclasses.Field) -> arguments.Flag:

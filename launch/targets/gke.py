@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from esopt.launch.targets import shell
+from esopt.launch.targets import outcome, shell
 from esopt.launch.targets.job import Job
 from esopt.launch.targets.target import REQUIRED, Target
 from esopt.models.errors import UserError, did_you_mean
@@ -88,13 +88,17 @@ class GKE(Target):
         return job.name
 
     def _job_set(self, job: Job) -> dict[str, Any]:
+        # The first rule that matches decides. A pod that is evicted may end with any status.
+        disrupted = {"action": "Count", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+        restartable = outcome.in_a_shell(outcome.RESTARTABLE)
+        will_recur = {"action": "FailJob", "onExitCodes": {"operator": "NotIn", "values": restartable}}
         workers = {
             "completionMode": "Indexed",
             "completions": self._hosts,
             "parallelism": self._hosts,
             "backoffLimit": 0,  # One pod cannot rejoin the others. The JobSet starts them all again.
             "activeDeadlineSeconds": self.minutes * 60,
-            "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1]}}]},
+            "podFailurePolicy": {"rules": [disrupted, will_recur]},
             "template": {"spec": self._pod(job)},
         }
         final = {

@@ -1,12 +1,15 @@
 """How a launch ends when it does not succeed."""
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from esopt.experiments.signals import STOPPED_STATUS
+from esopt.experiments.signals import LOST_CONTACT_STATUS, STOPPED_STATUS
 
 FAILED_STATUS = 70  # EX_SOFTWARE: neither the user's mistake nor a stop.
-_LOST_A_PEER = (69, -signal.SIGABRT)
+_LOST_A_PEER = (LOST_CONTACT_STATUS, -signal.SIGABRT)  # JAX aborts a process whose peer has died.
+_KILLED = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGHUP)  # From outside, as when a host shuts down.
+# After any other status, a new start would fail in the same way.
+RESTARTABLE = (STOPPED_STATUS, *_LOST_A_PEER, *_KILLED)
 
 
 class Ended(Exception):
@@ -17,15 +20,24 @@ class Ended(Exception):
         self.status = status
 
 
+def in_a_shell(statuses: Iterable[int]) -> list[int]:
+    """A shell, srun and Kubernetes give a signal as 128 plus its number."""
+    return sorted(128 - status if status < 0 else status for status in statuses)
+
+
 def check(statuses: Mapping[int, int], noun: str) -> None:
     """Raises Ended for the cause among `statuses`, which are in the order of exit. A signal's is negative."""
     failed = [(number, status) for number, status in statuses.items() if status]
     if not failed:
         return
     # One process's end makes the others fail too.
-    number, status = min(failed, key=lambda end: (end[1] != 1, end[1] in _LOST_A_PEER, end[1] == STOPPED_STATUS))
+    number, status = min(failed, key=lambda end: _how_indirect(end[1]))
     if status in (1, STOPPED_STATUS):
         raise Ended(status)
     how = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
     hint = " The system may have run out of memory." if status == -signal.SIGKILL else ""
     raise Ended(FAILED_STATUS, f"{noun} {number} {how}.{hint} The same command continues from the newest checkpoint.")
+
+
+def _how_indirect(status: int) -> tuple[bool, ...]:
+    return status != 1, status in RESTARTABLE, status in _LOST_A_PEER, status == STOPPED_STATUS

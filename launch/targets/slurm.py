@@ -3,8 +3,9 @@
 import dataclasses
 import re
 
-from esopt.experiments.signals import STOPPED_STATUS
-from esopt.launch.targets import shell
+from esopt.experiments.signals import LOST_CONTACT_STATUS, STOPPED_STATUS
+from esopt.launch.processes import FAILURE_MARK
+from esopt.launch.targets import outcome, shell
 from esopt.launch.targets.job import Job
 from esopt.launch.targets.target import REQUIRED, Target
 from esopt.models.errors import UserError
@@ -23,7 +24,7 @@ ask() {{
   for pause in 5 15 0; do "$@" && return; sleep $pause; done
   echo 'esopt: Not requeued, since SLURM did not answer. The same launch continues.' >&2
 }}
-if [ "$status" = {stopped} ] && [ "$(ask squeue --noheader --jobs="$job" --format=%T)" = RUNNING ]; then
+if {may_pass} && [ "$(ask squeue --noheader --jobs="$job" --format=%T)" = RUNNING ]; then
   if [ "${{SLURM_RESTART_COUNT:-0}}" -lt {restarts} ]; then
     ask scontrol requeue "$job"
   else
@@ -105,6 +106,9 @@ class Slurm(Target):
     def _script(self, job: Job) -> str:
         processes, command = self.nodes * self.tasks_per_node, shell.join(job.here())
         lines, in_task = ["#!/bin/bash"], []
+        # A process that is killed or aborts with no peer to lose has most likely run out of memory, or crashed.
+        restartable = outcome.RESTARTABLE if processes > 1 else (LOST_CONTACT_STATUS, STOPPED_STATUS)
+        may_pass = f"[[ $status =~ ^({'|'.join(map(str, outcome.in_a_shell(restartable)))})$ ]]"
         if job.is_sweep:
             # One task's SLURM_JOB_ID is also the id of the whole array.
             lines.append("job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID")
@@ -116,6 +120,9 @@ class Slurm(Target):
             # Jobs that share a node get different ports, below those that the kernel hands out.
             lines.append(f'export ESOPT_PROCESSES={processes} ESOPT_COORDINATOR="{host}:$((20000 + job % 10000))"')
             in_task.append("export ESOPT_PROCESS_ID=$SLURM_PROCID")
+            # srun gives the highest status, so a task that fails for good hides behind those that lose it.
+            lines.append(f'export {FAILURE_MARK}="$PWD/.esopt-failed-$job-${{SLURM_RESTART_COUNT:-0}}"')
+            may_pass = f'! rm "${FAILURE_MARK}" 2> /dev/null && {may_pass}'
         if self._gpus and self.tasks_per_node > 1:
             # --gpus-per-task would hide the node's other GPUs from NCCL.
             share = self._gpus // self.tasks_per_node
@@ -126,4 +133,4 @@ class Slurm(Target):
         # Some versions of srun do not inherit the cores. A process that has saved must not end those still saving.
         cores = '${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}'
         lines.append(f"srun --export=ALL --kill-on-bad-exit=0 {cores} {command}")
-        return "\n".join([*lines, _REQUEUE.format(stopped=STOPPED_STATUS, restarts=self.max_restarts)])
+        return "\n".join([*lines, _REQUEUE.format(may_pass=may_pass, restarts=self.max_restarts)])

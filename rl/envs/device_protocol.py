@@ -70,7 +70,7 @@ class CheckedEnv:
             state, first = self.reset(seed)
             return first, jax.lax.scan(self.step, state, jnp.zeros(1, jnp.int32))[1].observation[0]
 
-        first, later = jax.eval_shape(play_blindly, jnp.uint32(0))
+        first, later = jax.eval_shape(play_blindly, jax.ShapeDtypeStruct((), jnp.uint32))
         return first.shape, later.shape
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from esopt.models.errors import UserError
+from esopt.models.errors import UserError, check_for_outage
 
 MOST_BYTES, MOST_RECORDS, MOST_LEVELS = 256 * 2**20, 10**6, 32
 
@@ -40,6 +40,7 @@ def read_bytes(path: Path) -> bytes:
             if path.stat().st_size <= MOST_BYTES and len(data := file.read(MOST_BYTES + 1)) <= MOST_BYTES:
                 return data
     except OSError as error:
+        check_for_outage(error, path)
         raise UserError(f"Cannot read {path}: {error.strerror}. Relative paths start from {Path.cwd()}.") from error
     raise too_large(path, f"{MOST_BYTES // 2**20} MB")
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from esopt.models.errors import UserError, optional_import
+from esopt.models.errors import UserError, check_for_outage, optional_import
 from esopt.rl.tasks import records
 from esopt.rl.tasks.records import IsHeader, Record
 
@@ -106,5 +106,6 @@ def read_parquet(data: bytes, path: Path, wanted: Collection[str]) -> list[Recor
                 raise records.too_large(path, f"{records.MOST_BYTES // 2**20} MB of tasks once it is unpacked")
             rows += batch.to_pylist()
     except (arrow.ArrowException, OSError, ValueError) as error:
+        check_for_outage(error, path)
         raise UserError(f"{path} is a damaged Parquet file ({error}). Download or copy it again.") from error
     return [Record(f"row {number}", dict.fromkeys(names) | row) for number, row in enumerate(rows, 1)]

@@ -34,6 +34,7 @@ SKILLS = {
         ({"snr.min_p": 0.2}, "snr.min_p spares groups"),
         ({"algorithm": "grpo", "skillgate.weight": 0.2}, "running_total has none to read"),
         ({"algorithm": "grpo", "skillgate.weight": 0.2, "env.name": "lock"}, "lock has none to read"),
+        ({"algorithm": "grpo", "skillgate.weight": 0.2, "env.name": f"{runs.DEVICE_ENVS}:Echo"}, "Echo has none to"),
         ({"algorithm": "ppo", "ppo.group_size": 1, "snr.top_p": 0.9}, "compares the rollouts of one task"),
         ({"algorithm": "ppo", "ppo.group_size": 1, "skillgate.weight": 1}, "compares the rollouts of one task"),
         ({"algorithm": "grpo", "snr.top_p": 0.9, "snr.top_k": 2}, "snr.top_p and snr.top_k are two ways"),

@@ -46,8 +46,10 @@ def test_a_host_of_eight_chips_takes_a_sweep(capsys):
 
 def test_the_run_is_bounded_and_a_mistake_is_final(capsys):
     job_set, job, pod = manifest(capsys, "--topology=2x2x2", "--max_restarts=2")
-    (on_exit,), (on_failure,) = job["podFailurePolicy"]["rules"], job_set["failurePolicy"]["rules"]
-    assert (on_exit["action"], on_exit["onExitCodes"]["values"], pod["restartPolicy"]) == ("FailJob", [1], "Never")
+    (evicted, on_exit), (on_failure,) = job["podFailurePolicy"]["rules"], job_set["failurePolicy"]["rules"]
+    assert (evicted["action"], evicted["onPodConditions"][0]["type"]) == ("Count", "DisruptionTarget")
+    assert (on_exit["action"], pod["restartPolicy"]) == ("FailJob", "Never")
+    assert on_exit["onExitCodes"] == {"operator": "NotIn", "values": [69, 75, 129, 134, 137, 143]}
     assert on_failure["action"] == "FailJobSet"
     assert on_failure["onJobFailureReasons"] == ["PodFailurePolicy", "DeadlineExceeded"]
     assert (job_set["failurePolicy"]["maxRestarts"], job["backoffLimit"], job["activeDeadlineSeconds"]) == (2, 0, 5400)

@@ -86,12 +86,34 @@ def test_a_task_on_the_second_node(capsys, stand_ins, project):
 
 @pytest.mark.parametrize(
     ("status", "state", "restarts", "requeued"),
-    [(75, "RUNNING", 1, True), (75, "RUNNING", 2, False), (75, "COMPLETING", 0, False), (1, "RUNNING", 0, False)],
+    [
+        (75, "RUNNING", 1, True),
+        (69, "RUNNING", 1, True),
+        (75, "RUNNING", 2, False),
+        (75, "COMPLETING", 0, False),
+        (1, "RUNNING", 0, False),
+        (134, "RUNNING", 0, False),
+    ],
 )
-def test_only_a_stop_before_the_limit_is_requeued(capsys, stand_ins, status, state, restarts, requeued):
+def test_a_stop_or_an_outage_is_requeued(capsys, stand_ins, status, state, restarts, requeued):
     launch(capsys, "slurm", "--minutes=60", "--max_restarts=2", "--", *TRAIN)
     finished = run_script(STATUS=str(status), STATE=state, SLURM_RESTART_COUNT=str(restarts))
     assert (finished.returncode, finished.stdout) == (status, "requeue 42\n" * requeued)
+
+
+@pytest.mark.parametrize(
+    ("status", "a_task_fails_for_good", "requeued"),
+    [(69, False, True), (134, False, True), (137, False, True), (139, False, False), (69, True, False)],
+)
+def test_a_lost_peer_is_requeued_unless_its_fault_will_recur(
+    capsys, stand_ins, tmp_path, project, status, a_task_fails_for_good, requeued
+):
+    mark = 'touch "$ESOPT_FAILURE_MARK"; ' * a_task_fails_for_good
+    program(tmp_path / "bin" / "srun", f"{mark}exit {status}", "/bin/sh")  # The highest status of its tasks.
+    launch(capsys, "slurm", "--minutes=60", "--nodes=2", "--", *TRAIN)
+    finished = run_script()
+    assert (finished.returncode, finished.stdout) == (status, "requeue 42\n" * requeued)
+    assert not list(project.glob(".*"))
 
 
 @pytest.mark.parametrize(("failures", "said"), [(2, "requeue 42\n"), (3, "esopt: Not requeued")])

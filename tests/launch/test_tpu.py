@@ -137,6 +137,8 @@ def test_a_preempted_tpu_is_made_again_despite_failing_calls(cloud, run):
         ("", "--setup=false", 1, "Installing on the TPU failed", 1),
         ("", "--setup=kill -9 0", 70, "A host was lost during the install", 3),
         ("os.kill(os.getpid(), 9)", "--max_restarts=1", 70, "Host 0 died of signal 9", 2),
+        ("sys.exit(69)", "--max_restarts=1", 70, "Host 0 exited with status 69", 2),
+        ("sys.exit(127)", "--max_restarts=1", 70, "Host 0 exited with status 127", 1),
         ("os.killpg(0, 9)", "--max_restarts=0", 70, "Host 0 exited with status 69", 1),  # As in a reboot.
     ],
 )

@@ -82,7 +82,8 @@ class Lifecycle:
         try:
             outcome.check(statuses, "Host")
         except Ended as ended:
-            if ended.status == 1 or (ended.status == STOPPED_STATUS and self._stop.since is not None):
+            will_recur = not set(statuses.values()) <= {0, *outcome.RESTARTABLE}
+            if will_recur or (ended.status == STOPPED_STATUS and self._stop.since is not None):
                 raise
             raise _Lost(str(ended) or "The job was stopped on the TPU.") from ended
         return "".join(hosts.outputs).removesuffix("\n")

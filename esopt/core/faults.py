@@ -1,0 +1,48 @@
+"""Tells a fault that may pass from one that will recur. Native libraries give no more than text to go by."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+
+# What a network disk or a connection reports while it is down. A full disk or a missing right is not among them.
+_PASSING_ERRNOS = (
+    *(errno.EIO, errno.ESTALE, errno.ESHUTDOWN, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN),
+    *(errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETRESET, errno.ECONNRESET, errno.ECONNABORTED),
+)
+_PASSING_STATUS = re.compile(r"(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):")  # Of XLA, gRPC and TensorStore.
+_TRANSPORT = re.compile(r"\b(gloo|nccl|megascale|coordination ?service)", re.IGNORECASE)
+_BROKEN_LINK = re.compile(
+    r"connect|socket|peer|remote|broken pipe|timed? ?out|deadline|unavailable|heartbeat|barrier|abort|read error",
+    re.IGNORECASE,
+)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__
+
+
+def is_passing_io(error: BaseException) -> bool:
+    """Whether `error`, or what it was raised from, is an outage of a disk or a server."""
+    return any(map(_is_outage, _causes(error)))
+
+
+def _is_outage(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(status, int):
+        return status >= 500 or status in (408, 429)
+    if isinstance(error, OSError) and error.errno:
+        return error.errno in _PASSING_ERRNOS
+    text = str(error)
+    return bool(_PASSING_STATUS.match(text)) or any(os.strerror(number) in text for number in _PASSING_ERRNOS)
+
+
+def is_broken_link(error: BaseException) -> bool:
+    """Whether the libraries that connect processes report one as gone, and not, say, that they were misused."""
+    text = str(error)
+    from_xla = isinstance(error, RuntimeError) and _PASSING_STATUS.match(text)
+    return bool(from_xla or (_TRANSPORT.search(text) and _BROKEN_LINK.search(text)))
