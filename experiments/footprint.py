@@ -144,7 +144,7 @@ def _rollouts(
         decoding.Seen(mask if sampling.repetition_penalty != 1 else None, mask if sampling.presence_penalty else None),
         states,
     )
-    prefill = decoding.prefill.lower(architecture, weights, pieces, states)
+    prefill = jax.jit(decoding.prefill, static_argnums=0).lower(architecture, weights, pieces, states)
     return {
         "noise": noise_bytes,
         "cache": held,

@@ -120,7 +120,7 @@ def generate(model: str | os.PathLike[str], prompt: str, *, max_new_tokens: int 
         )
     with mesh.on_local_devices():
         stops = jnp.asarray(found.chat.stop_table(architecture.vocab_size, (), ()))
-        sampler = Sampler(architecture, sampling, stops, architecture.max_positions)
+        sampler = Sampler(architecture, sampling, stops, min(len(context) + max_new_tokens, architecture.max_positions))
         batch = Batch(sampler, Weights(found.weights.load()), (1, 1))
         reply = batch.reply({(0, 0): context}, jax.random.split(jax.random.key(0), 1))[0, 0]
     return found.chat.decode(reply.tokens)

@@ -76,6 +76,11 @@ class Architecture:
     tags: int  # Learned vectors that a token may add to its embedding. Only small policies have any.
     attention: str = "auto"  # As model.attention. It is here because every compiled program depends on it.
 
+    @property
+    def is_recurrent(self) -> tuple[bool, ...]:
+        """For each layer."""
+        return tuple(self.delta_net is not None and index in self.delta_net.layers for index in range(self.layers))
+
 
 def is_wrapper(config: Mapping[str, Any]) -> bool:
     """Whether the language model is one part of a multimodal one."""

@@ -3,6 +3,8 @@
 Axes: P members, B rows, T new tokens, S cache slots, K key heads, G queries per key, H head width, R of which turn.
 """
 
+import dataclasses
+import math
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -11,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from esopt.models import lanes, sharding
+from esopt.models import plain_attention, sharding
 from esopt.models.architecture import Architecture
-from esopt.models.layers import Dense, RMSNorm, matmul, times_transpose
+from esopt.models.kernels import fused
+from esopt.models.kernels.tiles import Mask
+from esopt.models.layers import Dense, RMSNorm
 
 
 class KeyValues(NamedTuple):
@@ -23,32 +27,32 @@ class KeyValues(NamedTuple):
     values: jax.Array  # [P, B, K, S, H]
 
     def sharded(self) -> "KeyValues":
-        """By key head or, where the model axis does not divide the heads, within each."""
-        axes = sharding.model_axes(self.values.shape[2:], (0, 2))
-        return KeyValues(*(sharding.by_rows(held, axes) for held in self))
+        return jax.tree.map(plain_attention.sharded_by_head, self)
 
 
-class Positions(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Positions:
     """Where the new tokens stand. Computed once for all layers."""
 
     slot: jax.Array  # [P, B, T] int32
     valid: jax.Array  # [P, B, T] bool, False on padding
     rotation: tuple[jax.Array, jax.Array]  # Both [P, B, T, 1, 2, R/2]: where 1 and i are turned to.
-    hidden: tuple[jax.Array, jax.Array] | None  # Both [P, B, T]: the start and stop of slots that a token cannot see.
+    gap: tuple[jax.Array, ...] = ()  # If any, both [P, B, T]: the start and stop of slots that a token cannot see.
     rows: jax.Array | None = None  # [P, B] int32, the row of the cache that each lane continues, if not its own.
-    filled: jax.Array | None = None  # [] int32, the slots that any token sees. With it, there is no gradient.
+    needs_gradient: bool = dataclasses.field(default=True, metadata={"static": True})
 
 
 def locate(architecture: Architecture, start: jax.Array, valid: jax.Array, forks: jax.Array | None = None) -> Positions:
-    """Numbers the `valid` [P, B, T] tokens of each row from `start` [P, B]. `forks` as in `forward_tagged`."""
+    """Numbers the `valid` [P, B, T] tokens of each row from `start` [P, B]. `forks` as in `scoring.Sequences`."""
     index = slot = start[..., None] + jnp.cumsum(valid, axis=-1) - valid
-    hidden = None
+    gap: tuple[jax.Array, ...] = ()
     if forks is not None:
-        index, hidden = forks.sum(axis=-1), (forks[..., 0], slot - forks[..., 1])
+        index, gap = forks.sum(axis=-1), (forks[..., 0], slot - forks[..., 1])
     angles = index[..., None, None, None] * _frequencies(architecture).reshape(1, 1, 1, 1, 1, -1)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     # XLA's CPU compiler would compute a bare cosine again for every head of every layer.
-    return Positions(slot, valid, (jnp.concatenate([cos, sin], -2), jnp.concatenate([-sin, cos], -2)), hidden)
+    return Positions(slot, valid, (jnp.concatenate([cos, sin], -2), jnp.concatenate([-sin, cos], -2)), gap)
 
 
 def _frequencies(architecture: Architecture) -> np.ndarray:
@@ -92,70 +96,37 @@ def _store(cache: KeyValues, keys: jax.Array, values: jax.Array, positions: Posi
     return jax.tree.map(store, cache, KeyValues(keys, values)).sharded()
 
 
-def _attend(queries: jax.Array, cache: KeyValues, positions: Positions) -> jax.Array:
-    """queries [P, B, T, K * G, H] -> [P, B, T, K, G, H]."""
-    members, rows, tokens, _, width = queries.shape
-    key_heads = cache.values.shape[2]
-    # A key head's T * G queries become the rows of one matmul, so the cache is read once and never copied.
-    grouped = (queries * width**-0.5).reshape(members, rows, tokens, key_heads, -1, width).swapaxes(2, 3)
-    flat = grouped.reshape(members, rows, key_heads, -1, width).astype(cache.keys.dtype)
-    # A span is copied before it is read, which does not pay for all rows of a short cache.
-    if positions.filled is None or (positions.rows is None and cache.keys.shape[3] <= 2 * lanes.sizes().span):
-        weights = jax.nn.softmax(_scores(flat, cache.keys, 0, positions))
-        mixed = matmul(weights.astype(cache.values.dtype), cache.values)
+def _attend(architecture: Architecture, queries: jax.Array, cache: KeyValues, positions: Positions) -> jax.Array:
+    """queries [P, B, T, K * G, H] -> the same shape."""
+    (*tokens, _, width), copies = queries.shape, _head_copies(architecture)
+    grouped = (queries * width**-0.5).astype(cache.keys.dtype).reshape(*tokens, architecture.kv_heads, -1, width)
+    group = grouped.shape[4]
+    # The copies of a key head divide its queries, padded to a multiple of their number.
+    grouped = jnp.pad(grouped, [(0, 0)] * 4 + [(0, -group % copies), (0, 0)])
+    by_head = grouped.reshape(*tokens, cache.keys.shape[2], -1, width).swapaxes(2, 3)
+    # A key head's T * G queries become the rows of one matmul, so that its cache is read once.
+    flat = by_head.reshape(*by_head.shape[:3], -1, width)
+    bounds = (jnp.where(positions.valid, positions.slot + 1, 0), *positions.gap)
+    mask = Mask(*(jnp.repeat(bound, by_head.shape[4], axis=-1)[..., None] for bound in bounds))
+    if fused.is_chosen(architecture.attention):
+        mixed = fused.attend(flat, mask, *cache, positions.rows)
+    elif positions.needs_gradient:
+        mixed = plain_attention.attend(flat, mask, *cache)
     else:
-        mixed = _attend_in_spans(flat, cache, positions)
-    return mixed.reshape(grouped.shape).swapaxes(2, 3)
+        mixed = plain_attention.attend_to_cache(flat, mask, *cache, positions.rows)
+    return mixed.reshape(by_head.shape).swapaxes(2, 3).reshape(grouped.shape)[..., :group, :].reshape(queries.shape)
 
 
-def _scores(queries: jax.Array, keys: jax.Array, first: jax.Array | int, positions: Positions) -> jax.Array:
-    """[P, B, K, T * G, S] for `keys` that begin at the slot `first`; -inf where a query may not look."""
-    slots = first + jnp.arange(keys.shape[3]).reshape(1, 1, 1, 1, -1)
-
-    def before(stop: jax.Array) -> jax.Array:
-        return slots < jnp.repeat(stop, queries.shape[3] // stop.shape[2], -1)[:, :, None, :, None]
-
-    visible = before(positions.slot + 1)
-    if positions.hidden is not None:
-        visible &= before(positions.hidden[0]) | ~before(positions.hidden[1])
-    return jnp.where(visible, times_transpose(queries, keys), -jnp.inf)
-
-
-def _attend_in_spans(queries: jax.Array, cache: KeyValues, positions: Positions) -> jax.Array:
-    """Reads only the lanes' rows and the filled slots, with a running softmax. It has no gradient."""
-    assert positions.filled is not None
-    capacity = cache.keys.shape[3]
-    span = min(capacity, lanes.sizes().span)
-
-    def add_span(index: jax.Array, so_far: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        first = jnp.minimum(index * span, capacity - span)
-
-        def of_row(shard: jax.Array, row: jax.Array) -> jax.Array:
-            _, heads, _, width = shard.shape
-            return jax.lax.dynamic_slice(shard, (row, 0, first, 0), (1, heads, span, width))[0]
-
-        def cut(held: jax.Array) -> jax.Array:
-            if positions.rows is None:
-                return jax.lax.dynamic_slice_in_dim(held, first, span, axis=3)
-            return jax.vmap(jax.vmap(of_row, (None, 0)))(held, positions.rows)
-
-        keys, values = jax.tree.map(cut, cache).sharded()
-        scores, (peak, mass, mixed) = _scores(queries, keys, first, positions), so_far
-        if capacity % span:  # The last span overlaps the one before it.
-            scores = jnp.where(first + jnp.arange(span).reshape(1, 1, 1, 1, -1) < index * span, -jnp.inf, scores)
-        raised = jnp.maximum(peak, scores.max(-1, keepdims=True))  # Finite, since all see the first slot.
-        weights, fade = jnp.exp(scores - raised), jnp.exp(peak - raised)
-        mixed = fade * mixed + matmul(weights.astype(values.dtype), values)
-        return raised, fade * mass + weights.sum(-1, keepdims=True), mixed
-
-    nothing = jnp.zeros((*queries.shape[:-1], 1))
-    start = (nothing - jnp.inf, nothing, jnp.zeros(queries.shape))
-    _, mass, mixed = jax.lax.fori_loop(0, (positions.filled + span - 1) // span, add_span, start)
-    return mixed / mass
+def _head_copies(architecture: Architecture) -> int:
+    """A kernel needs whole heads, so key heads are repeated until the model axis divides them."""
+    devices = sharding.shards(sharding.MODEL)
+    return devices // math.gcd(devices, architecture.kv_heads) if fused.is_chosen(architecture.attention) else 1
 
 
 def empty_key_values(architecture: Architecture, rows: tuple[int, int], slots: int, dtype: DTypeLike) -> KeyValues:
-    shape = (*rows, architecture.kv_heads, slots, architecture.head_width)
+    if fused.is_chosen(architecture.attention):
+        _, slots, _ = fused.kernels().padded_shape(1, slots, architecture.head_width)  # Or every call would pad it.
+    shape = (*rows, architecture.kv_heads * _head_copies(architecture), slots, architecture.head_width)
     return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)).sharded()
 
 
@@ -168,7 +139,7 @@ class Attention(nn.Module):
         arch, tokens = self.architecture, x.shape[:3]
 
         def project(name: str, heads: int, parts: int = 1) -> jax.Array:
-            return Dense(heads * parts * arch.head_width, arch.qkv_bias, name=name)(x).reshape(*tokens, heads, -1)
+            return Dense(parts * arch.head_width, arch.qkv_bias, heads, name=name)(x)
 
         parts = 1 + arch.gated_attention
         queries, *gate = jnp.split(project("q_proj", arch.heads, parts), parts, axis=-1)
@@ -176,8 +147,9 @@ class Attention(nn.Module):
         if arch.qk_norm:
             queries = RMSNorm(arch.norm_eps, arch.zero_centred_norms, name="q_norm")(queries)
             keys = RMSNorm(arch.norm_eps, arch.zero_centred_norms, name="k_norm")(keys)
-        cache = _store(cache, _rotate(keys, positions), values, positions)
-        mixed = _attend(_rotate(queries, positions), cache, positions)
+        keys, values = (jnp.repeat(new, _head_copies(arch), axis=3) for new in (_rotate(keys, positions), values))
+        cache = _store(cache, keys, values, positions)
+        mixed = _attend(arch, _rotate(queries, positions), cache, positions)
         if gate:
-            mixed *= jax.nn.sigmoid(gate[0]).reshape(mixed.shape)
-        return Dense(arch.width, arch.output_bias, name="o_proj")(mixed.reshape(*tokens, -1)), cache
+            mixed *= jax.nn.sigmoid(gate[0])
+        return Dense(arch.width, arch.output_bias, shares_input=False, name="o_proj")(mixed.reshape(*tokens, -1)), cache

@@ -1,37 +1,48 @@
-"""`jax.jit` for the programs that run the model, with the options that XLA's CPU compiler needs for them."""
+"""`jax.jit` for the programs that run the model, with the options that each platform's compiler needs for them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from esopt.core import target
 
-_ON_A_CPU = {
-    # This pass drops optimisation barriers before fusion, which also undoes every rematerialisation.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-    # The default order starts all that can start, and so holds every layer's temporaries at once.
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-}
+# These take a quarter of the CPU compiler's time on a loop around all layers, and find nothing to hoist from it.
+LOOP_PASSES = ("simplify-while-loops", "while-loop-invariant-code-motion", "while-loop-constant-sinking")
+
+
+def _options(platform: str, skipped_on_a_cpu: Sequence[str]) -> dict[str, Any] | None:
+    if platform == "cpu":
+        return {
+            # The first drops optimisation barriers before fusion, which also undoes every rematerialisation.
+            "xla_disable_hlo_passes": ",".join(["cse_barrier_expander", *skipped_on_a_cpu]),
+            # The default order starts all that can start, and so holds every layer's temporaries at once.
+            "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        }
+    # To merge matmuls that share an input, XLA would copy their weights into one matrix at every token.
+    return {"xla_gpu_dot_merger_threshold_mb": 0} if platform == "gpu" else None
 
 
 class Program:
     """Jitted on first use, since importing must not claim a device. It cannot be called inside another program."""
 
-    def __init__(self, function: Callable[..., Any], **jit_arguments: Any) -> None:
-        self.function, self._jit_arguments = function, jit_arguments
+    def __init__(
+        self, function: Callable[..., Any], skipped_on_a_cpu: Sequence[str] = (), **jit_arguments: Any
+    ) -> None:
+        self._for_platform = functools.cache(
+            lambda platform: jax.jit(function, compiler_options=_options(platform, skipped_on_a_cpu), **jit_arguments)
+        )
 
-    @functools.cached_property
-    def _jitted(self) -> Any:
-        options = _ON_A_CPU if target.current().is_cpu else None
-        return jax.jit(self.function, compiler_options=options, **self._jit_arguments)
+    @property
+    def jitted(self) -> Any:
+        return self._for_platform(target.current().platform)
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._jitted(*arguments)
+        return self.jitted(*arguments)
 
     def lower(self, *arguments: Any) -> jax.stages.Lowered:
-        return self._jitted.lower(*arguments)
+        return self.jitted.lower(*arguments)
 
 
 def program(**jit_arguments: Any) -> Callable[[Callable[..., Any]], Program]:

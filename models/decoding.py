@@ -10,11 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from esopt.core import target
 from esopt.models import decoder, sampling, sharding, stopping
 from esopt.models.architecture import Architecture
-from esopt.models.compiling import program
+from esopt.models.attention import Positions
+from esopt.models.compiling import LOOP_PASSES, program
 from esopt.models.config import SamplingConfig
 from esopt.models.decoder import PAD, States, Weights
+
+_TOKENS_BETWEEN_CHECKS = 4  # On a GPU the host reads a loop's condition, unless the loop has a fixed length.
 
 
 class Pieces(NamedTuple):
@@ -52,24 +56,49 @@ def _take(tree: Any, rows: jax.Array) -> Any:
     return jax.vmap(lambda own, rows: jax.tree.map(lambda leaf: leaf.at[rows].get(mode="clip"), own))(tree, rows)
 
 
-def _of_lanes(weights: Weights, rows: jax.Array, states: States) -> Weights:
+def _of_lanes(weights: Weights, rows: jax.Array, rows_in_shard: int) -> Weights:
     """Gives each lane the perturbation of its row's member."""
-    shards, rows_in_shard = jax.tree.leaves(states)[0].shape[:2]
 
     def select(noise: jax.Array) -> jax.Array:
-        members = len(noise) // shards
+        members = len(noise) // len(rows)
         if members <= 1:
             return noise
-        selected = _take(noise.reshape(shards, members, *noise.shape[1:]), rows // (rows_in_shard // members))
+        selected = _take(noise.reshape(len(rows), members, *noise.shape[1:]), rows // (rows_in_shard // members))
         return selected.reshape(-1, *noise.shape[1:])
 
     return weights._replace(perturbation=jax.tree.map(select, weights.perturbation))
 
 
-@program(static_argnames="architecture", donate_argnames="states")
-def prefill(architecture: Architecture, weights: Weights, pieces: Pieces, states: States) -> States:
-    """No logits are computed."""
-    return decoder.forward_lanes(architecture, _of_lanes(weights, pieces.rows, states), *pieces, states)[1]
+def prefill(architecture: Architecture, weights: Weights, pieces: Pieces, before: States) -> States:
+    """Consumes `before`, and computes no logits.
+
+    All layers of a kind share one program, so compiling does not grow with depth. The host only queues them.
+    """
+    ends, blocks = decoder.split_weights(architecture, weights)
+    (x, positions), states = embed_pieces(architecture, before[0][0].shape[1], ends, pieces), []
+    for block, state in zip(blocks, before, strict=True):
+        x, state = sharding.paced(prefill_block(architecture, block is blocks[-1], block, x, positions, state))
+        states.append(state)
+    return tuple(states)
+
+
+@program(static_argnames=("architecture", "rows_in_shard"))
+def embed_pieces(
+    architecture: Architecture, rows_in_shard: int, weights: Weights, pieces: Pieces
+) -> tuple[jax.Array, Positions]:
+    x = decoder.embed(architecture, _of_lanes(weights, pieces.rows, rows_in_shard), pieces.tokens[..., None])
+    return x, decoder.locate_lanes(architecture, *pieces)
+
+
+@program(static_argnames=("architecture", "is_last"), donate_argnames=("x", "state"))
+def prefill_block(
+    architecture: Architecture, is_last: bool, weights: Weights, x: jax.Array, positions: Positions, state: Any
+) -> tuple[jax.Array, Any]:
+    """Of the last block only the state is needed, which saves most of its work."""
+    assert positions.rows is not None
+    own_weights = _of_lanes(weights, positions.rows, state[0].shape[1])
+    output, state = decoder.apply_block(architecture, own_weights, x, positions, state)
+    return x if is_last else output, state
 
 
 @functools.partial(jax.jit, donate_argnames="states")
@@ -83,7 +112,7 @@ def copy_rows(states: States, sources: jax.Array, targets: jax.Array, count: int
     return jax.lax.fori_loop(0, count, lambda index, states: on_all_shards(index, states, sources, targets), states)
 
 
-@program(static_argnames=("architecture", "config", "lanes"), donate_argnames="states")
+@program(static_argnames=("architecture", "config", "lanes"), donate_argnames="states", skipped_on_a_cpu=LOOP_PASSES)
 def decode(
     architecture: Architecture,
     config: SamplingConfig,
@@ -108,10 +137,11 @@ def decode(
         if lanes < every_row.shape[1]:
             # The shortest go first, so that the lanes stay full for as long as they can.
             rows = chosen = jnp.argsort(jnp.where(drafts.writing, drafts.length, drafts.tokens.shape[2]))[:, :lanes]
-            own_weights = _of_lanes(weights, rows, states)
+            own_weights = _of_lanes(weights, rows, every_row.shape[1])
         own, (in_context, in_reply), own_keys = _take((drafts, seen, keys.reshape(every_row.shape)), rows)
         unread = jnp.where(own.writing, own.last_token, PAD)[..., None]
-        hidden, states = decoder.forward_lanes(architecture, own_weights, unread, chosen, own.position, states)
+        positions = decoder.locate_lanes(architecture, unread, chosen, own.position)
+        hidden, states = decoder.forward(architecture, own_weights, unread[..., None], positions, states)
         logits = decoder.logits(architecture, own_weights, hidden[:, :, 0])
         logits = sampling.penalise(logits, in_context, in_reply, config)
         token, logprob = sampling.sample(logits, jax.vmap(jax.vmap(jax.random.fold_in))(own_keys, own.length), config)
@@ -119,8 +149,14 @@ def decode(
         drafts, seen = jax.vmap(functools.partial(_append, stop_table))(drafts, seen, written, token, logprob)
         return drafts, seen, steps + 1, states
 
+    def write_tokens(loop: Any) -> Any:
+        count = min(_TOKENS_BETWEEN_CHECKS, drafts.tokens.shape[2])
+        return jax.lax.fori_loop(0, count, lambda _, loop: write_token(loop), loop)
+
     drafts, _, steps, states = jax.lax.while_loop(
-        lambda loop: loop[0].writing.sum(axis=1).max() >= fewest, write_token, (drafts, seen, jnp.int32(0), states)
+        lambda loop: loop[0].writing.sum(axis=1).max() >= fewest,
+        write_tokens if target.current().platform == "gpu" else write_token,
+        (drafts, seen, jnp.int32(0), states),
     )
     return sharding.replicated(drafts), steps, states
 

@@ -21,21 +21,22 @@ from esopt.models.attention import Positions
 from esopt.models.layers import Dense, Perturbable, RMSNorm, matmul
 
 _CHUNK = 64
+_SEGMENT = 2048  # Tokens whose chunks are held at once. A backward pass computes each segment again.
 
 
 class Memory(NamedTuple):
     """All that a row keeps of its tokens, in float32. It cannot be taken back to an earlier token."""
 
-    matrices: jax.Array  # [P, B, H, K, V]
+    matrices: jax.Array  # [P, B, H, V, K], S.T. A GPU sums along the last axis, and would copy S to transpose it.
     recent: jax.Array  # [P, B, kernel - 1, C], the convolution's last inputs.
 
     def sharded(self) -> "Memory":
-        axes = sharding.model_axes(self.matrices.shape[2:], (0, 2))
+        axes = sharding.model_axes(self.matrices.shape[2:], (0, 1))
         return Memory(sharding.by_rows(self.matrices, axes), sharding.by_rows(self.recent))
 
 
 def empty_memory(sizes: DeltaNetSizes, rows: tuple[int, int]) -> Memory:
-    matrices = jnp.zeros((*rows, sizes.value_heads, sizes.key_width, sizes.value_width))
+    matrices = jnp.zeros((*rows, sizes.value_heads, sizes.value_width, sizes.key_width))
     return Memory(matrices, jnp.zeros((*rows, sizes.kernel - 1, sizes.channels))).sharded()
 
 
@@ -62,8 +63,14 @@ def _carry_on(
     return held, outputs[:, :, 0].swapaxes(0, 1)
 
 
+def _shift_in(recent: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The new `recent` inputs after one `token` (its input and whether it is valid), and the convolution's window."""
+    line = jnp.concatenate([recent, token[0]], axis=2)
+    return jnp.where(token[1][..., None], line[:, :, 1:], recent), line
+
+
 class CausalConvolution(Perturbable):
-    """Over each channel's valid tokens."""
+    """Over each channel's valid tokens, and then SiLU."""
 
     kernel: int
 
@@ -78,12 +85,18 @@ class CausalConvolution(Perturbable):
             last = inputs[1][..., None, None] + jnp.arange(self.kernel - 1).reshape(1, 1, -1, 1)
             return jnp.take_along_axis(line, last, axis=2), line
 
+        def convolve(line: jax.Array) -> jax.Array:
+            line = line.reshape(len(taps), -1, *line.shape[2:])
+            y = sum(line[:, :, tap : tap + tokens] * taps[:, None, None, :, 0, tap] for tap in range(self.kernel))
+            return jax.nn.silu(jnp.reshape(y, x.shape))
+
+        if tokens == 1:  # Decoding needs no gathers.
+            recent, line = _carry_on(_shift_in, recent, (x, valid), positions)
+            return jax.lax.optimization_barrier(convolve(line)), recent  # Or each reader would compute it again.
         valid_first = jnp.take_along_axis(x, jnp.argsort(~valid, axis=-1, stable=True)[..., None], axis=2)
         recent, line = _carry_on(after_recent, recent, (valid_first, valid.sum(-1)), positions)
-        line = line.reshape(len(taps), -1, *line.shape[2:])
-        y = sum(line[:, :, tap : tap + tokens] * taps[:, None, None, :, 0, tap] for tap in range(self.kernel))
         places = (positions.slot - positions.slot[..., :1])[..., None]
-        return jnp.take_along_axis(jnp.reshape(y, x.shape), places, axis=2), recent
+        return jnp.take_along_axis(convolve(line), places, axis=2), recent
 
 
 class _Chunks(NamedTuple):
@@ -134,13 +147,44 @@ def _read_chunks(matrices: jax.Array, chunks: _Chunks) -> tuple[jax.Array, jax.A
     """The new `matrices`, and outputs [P, B, N * L, H, V]."""
 
     def read(matrices: jax.Array, chunk: _Chunks) -> tuple[jax.Array, jax.Array]:
-        expected, recalled = jnp.split(matmul(chunk.probes, matrices), 2, axis=-2)
+        expected, recalled = jnp.split(matmul(chunk.probes, matrices.mT), 2, axis=-2)
         updates = matmul(chunk.solver, chunk.values - expected)
-        return chunk.decay * matrices + matmul(chunk.keys.mT, updates), recalled + matmul(chunk.attention, updates)
+        return chunk.decay * matrices + matmul(updates.mT, chunk.keys), recalled + matmul(chunk.attention, updates)
 
     matrices, outputs = jax.lax.scan(read, matrices, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 2, 0), chunks))
     _, members, rows, heads, _, width = outputs.shape
     return matrices, outputs.transpose(1, 2, 0, 4, 3, 5).reshape(members, rows, -1, heads, width)
+
+
+def _read_token(matrices: jax.Array, token: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    """The rule itself, in two passes over S: one reads it, and one updates it in place."""
+    query, key, value, log_decay, strength = (each[:, :, 0] for each in token)
+    decay = jnp.exp(log_decay)
+    expected, recalled = (decay * jnp.sum(probe[..., None, :] * matrices, axis=-1) for probe in (key, query))
+    update = strength * (value - expected)
+    output = recalled + jnp.sum(query * key, axis=-1, keepdims=True) * update
+    return decay[..., None] * matrices + update[..., None] * key[..., None, :], output[:, :, None]
+
+
+def _delta_rule(matrices: jax.Array, per_token: tuple[jax.Array, ...], positions: Positions) -> tuple[jax.Array, ...]:
+    """The new `matrices` and the outputs [P, B, T or more, H, V], from q, k, v, g and b, each [P, B, T, H, .]."""
+    members, rows, tokens = positions.valid.shape
+    if tokens == 1:
+        return _carry_on(_read_token, matrices, per_token, positions)
+    if tokens <= _SEGMENT:
+        return _carry_on(_read_chunks, matrices, _chunks(*per_token), positions)
+
+    def in_segments(each: jax.Array) -> jax.Array:
+        padded = jnp.pad(each, [(0, 0), (0, 0), (0, -tokens % _SEGMENT), (0, 0), (0, 0)])
+        return jnp.moveaxis(padded.reshape(members, rows, -1, _SEGMENT, *each.shape[3:]), 2, 0)
+
+    def read_segments(matrices: jax.Array, per_token: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        read = jax.checkpoint(lambda matrices, segment: _read_chunks(matrices, _chunks(*segment)))
+        matrices, outputs = jax.lax.scan(read, matrices, tuple(map(in_segments, per_token)))
+        return matrices, jnp.moveaxis(outputs, 0, 2).reshape(members, rows, -1, *outputs.shape[4:])
+
+    assert positions.rows is None, "Lanes are shorter than a segment."
+    return _carry_on(read_segments, matrices, per_token, positions)
 
 
 class DeltaNet(Perturbable):
@@ -160,16 +204,14 @@ class DeltaNet(Perturbable):
 
         projected = Dense(sizes.channels, name="in_proj_qkv")(x)
         convolved, recent = CausalConvolution(sizes.kernel, name="conv1d")(projected, positions, memory.recent)
-        queries, keys, values = jnp.split(jax.nn.silu(convolved), [key_channels, 2 * key_channels], axis=-1)
+        queries, keys, values = jnp.split(convolved, [key_channels, 2 * key_channels], axis=-1)
         # With no decay and no strength, padding leaves S as it is.
         gates = (jnp.where(positions.valid[..., None], gate, 0)[..., None] for gate in self._gates(x, heads))
-        chunks = _chunks(
-            unit_heads(queries) * sizes.key_width**-0.5, unit_heads(keys), values.reshape(*tokens, heads, -1), *gates
-        )
-        matrices, outputs = _carry_on(_read_chunks, memory.matrices, chunks, positions)
+        per_token = (unit_heads(queries) * sizes.key_width**-0.5, unit_heads(keys), values.reshape(*tokens, heads, -1))
+        matrices, outputs = _delta_rule(memory.matrices, (*per_token, *gates), positions)
         normed = RMSNorm(arch.norm_eps, name="norm")(outputs[:, :, : tokens[2]]).reshape(*tokens, -1)
         gated = normed * jax.nn.silu(Dense(normed.shape[-1], name="in_proj_z")(x))
-        return Dense(arch.width, name="out_proj")(gated), Memory(matrices, recent).sharded()
+        return Dense(arch.width, shares_input=False, name="out_proj")(gated), Memory(matrices, recent).sharded()
 
     def _gates(self, x: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
         """g and b, both [P, B, T, H]."""

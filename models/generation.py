@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from esopt.core import target
 from esopt.models import decoding, lanes, sharding, stopping
 from esopt.models.architecture import Architecture
 from esopt.models.config import SamplingConfig
@@ -41,8 +42,11 @@ class Sampler:
 
 
 def capacities(max_context: int) -> list[int]:
-    """The sizes that a cache grows through. Each is a compilation, and empty slots cost memory but no time."""
-    sizes = [_SMALLEST_CAPACITY]
+    """The sizes that a cache grows through. Each is a compilation, and empty slots cost memory but no time.
+
+    JAX reserves an accelerator's memory anyway, and chunks are sized for full caches, so there it has only one.
+    """
+    sizes = [_SMALLEST_CAPACITY if target.current().is_cpu else max_context]
     while sizes[-1] < max_context:
         sizes.append(_GROWTH * sizes[-1])
     return [*sizes[:-1], math.ceil(max_context / _GRAIN) * _GRAIN]
@@ -62,12 +66,14 @@ def no_drafts(shape: tuple[int, int], longest_reply: int) -> Any:
 
 
 class Batch:
-    """`shape` = (members, rows per member) sequences that share one cache."""
+    """`shape` = (members, rows per member) sequences that share one cache, and take up to so many `turns`."""
 
-    def __init__(self, sampler: Sampler, weights: Weights, shape: tuple[int, int]) -> None:
+    def __init__(self, sampler: Sampler, weights: Weights, shape: tuple[int, int], turns: int = 1) -> None:
         assert sampler.config.max_new_tokens is not None
         self._sampler, self._weights, self._rows_of_member = sampler, weights, shape[1]
         self._shape, self._longest_reply = by_shard(shape), sampler.config.max_new_tokens
+        # A long dialogue would outgrow the smallest cache before that had paid for its programs.
+        self._least_room = min(turns * self._longest_reply, _GROWTH * _SMALLEST_CAPACITY, sampler.max_context)
         self._reader = Reader(sampler.architecture, weights, self._shape, shape[1])
         self._drafts = no_drafts(self._shape, self._longest_reply)
         self._unanswered: dict[Row, list[int]] = {}
@@ -103,7 +109,7 @@ class Batch:
             drafts.budget[place] = min(self._longest_reply, max_context - len(context))
             drafts.length[place], drafts.stop_state[place] = 0, stopping.START
         self._unanswered |= contexts
-        needed = (drafts.position + drafts.budget - drafts.length).max()
+        needed = (drafts.position + drafts.budget - drafts.length).max(initial=self._least_room)
         self._reader.make_room(next(size for size in capacities(max_context) if size >= needed))
         self._reader.read({self._place(row): context[:-1] for row, context in contexts.items()})
 

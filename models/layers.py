@@ -58,39 +58,53 @@ class Perturbable(nn.Module):
     def with_vector(
         self, combine: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, name: str, vector: jax.Array
     ) -> jax.Array:
-        """Of float32 x [..., D] and each member's `vector` [D]."""
+        """Of float32 x [P, B, T, ..., D] and each member's `vector` [D]."""
         seen = self.of_members(name, vector)
-        return combine(x.reshape(len(seen), -1, len(vector)), seen[:, None]).reshape(x.shape)
+        by_member = x.reshape(len(seen), -1, *x.shape[3:])
+        return combine(by_member, jnp.expand_dims(seen, range(1, by_member.ndim - 1))).reshape(x.shape)
 
-    def perturbed_product(self, x: jax.Array, weight: jax.Array) -> jax.Array:
-        """x [..., in] times each member's `weight` [out, in]; float32 [..., out]."""
-        width, noise = x.shape[-1], self.noise("weight")
-        members = 1 if noise is None else len(noise[0])
+    def perturbed_product(
+        self, x: jax.Array, weight: jax.Array, features: tuple[int, ...], shares_input: bool = True
+    ) -> jax.Array:
+        """x [..., in] times each member's `weight` [out, in]; float32 [..., *features], whose product is `out`."""
+        width, noise, shape = x.shape[-1], self.noise("weight"), (*x.shape[:-1], *features)
         if isinstance(noise, Own):
-            return matmul(x.reshape(members, -1, width), noise.tensors.mT).reshape(*x.shape[:-1], -1)
-        if noise is not None:
-            x = jax.lax.optimization_barrier(x)  # Or it would be computed once for each of the two products.
+            return matmul(x.reshape(len(noise.tensors), -1, width), noise.tensors.mT).reshape(shape)
+        # Without the barrier, x is computed again for each product. An accelerator's compiler avoids that by itself if
+        # there is only one projection, which it then fuses into the kernel that makes x.
+        if noise is not None and (shares_input or target.current().is_cpu):
+            x = jax.lax.optimization_barrier(x)
         # All members' rows go through one matmul, which is what makes ES cost what inference costs.
         y = times_transpose(x.reshape(-1, width), weight, sharding.shards(sharding.POPULATION))
-        if noise is not None:
-            projected = matmul(x.reshape(members, -1, width).astype(jnp.float32), noise.columns.mT)
-            y = y.reshape(members, -1, weight.shape[0]) + matmul(projected, noise.rows)
-        return y.reshape(*x.shape[:-1], weight.shape[0])
+        if noise is None:
+            return y.reshape(shape)
+        members, rank, _ = noise.rows.shape
+        projected = matmul(x.reshape(members, -1, width).astype(jnp.float32), noise.columns.mT)
+        if rank == 1:  # In the result's own shape, so that it fuses with what comes next.
+            change = projected.reshape(members, -1, *[1] * len(features)) * noise.rows.reshape(members, 1, *features)
+        else:
+            change = matmul(projected, noise.rows).reshape(members, -1, *features)
+        return (y.reshape(change.shape) + change).reshape(shape)
 
 
 class Dense(Perturbable):
-    """x [P, ..., in] -> float32 [P, ..., features]. The weight is [out, in], as on the hub."""
+    """x [P, ..., in] -> float32 [P, ..., features], or [P, ..., heads, features]. The weight is [out, in]."""
 
     features: int
     use_bias: bool = False
+    heads: int | None = None
+    shares_input: bool = True  # With other layers. It only guides the compiler.
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.param("weight", nn.initializers.normal(0.02), (self.features, x.shape[-1]))
-        y = self.perturbed_product(x.astype(weight.dtype), weight)
-        if self.use_bias:
-            y = self.with_vector(jnp.add, y, "bias", self.param("bias", nn.initializers.zeros, (self.features,)))
-        return y
+        out = self.features * (self.heads or 1)
+        weight = self.param("weight", nn.initializers.normal(0.02), (out, x.shape[-1]))
+        features = (self.heads, self.features) if self.heads else (out,)
+        y = self.perturbed_product(x.astype(weight.dtype), weight, features, self.shares_input)
+        if not self.use_bias:
+            return y
+        bias = self.param("bias", nn.initializers.zeros, (out,))
+        return self.with_vector(jnp.add, y.reshape(*x.shape[:-1], out), "bias", bias).reshape(y.shape)
 
 
 class Embedding(Perturbable):
@@ -114,7 +128,7 @@ class Embedding(Perturbable):
 
     def attend(self, x: jax.Array) -> jax.Array:
         """The tied output head, under the same perturbation: [P, ..., D] -> float32 [P, ..., V]."""
-        return self.perturbed_product(x.astype(self.weight.dtype), self.weight)
+        return self.perturbed_product(x.astype(self.weight.dtype), self.weight, (self.vocab_size,))
 
 
 class RMSNorm(Perturbable):
@@ -126,6 +140,9 @@ class RMSNorm(Perturbable):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.param("weight", nn.initializers.ones, (x.shape[-1],))
-        normed = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
-        scaled = self.with_vector(jnp.multiply, normed, "weight", weight)
-        return normed + scaled if self.zero_centred else scaled
+
+        def normalise(x: jax.Array, weight: jax.Array) -> jax.Array:
+            normed = x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
+            return normed * (1 + weight if self.zero_centred else weight)
+
+        return self.with_vector(normalise, x, "weight", weight)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import jax
 import numpy as np
 
-from esopt.models import decoder, decoding, lanes, sharding
+from esopt.models import decoder, decoding, lanes
 from esopt.models.architecture import Architecture
 from esopt.models.decoder import PAD, States, Weights
 
@@ -43,7 +43,11 @@ class Reader:
         if capacity > self._capacity:
             sizes = (self._shape, capacity, self._weights.dtype)
             if self.states:
-                self.states = decoder.enlarge_states(self._architecture, self.states, *sizes)
+                # A layer at a time, so that the old cache and the new one are never both whole.
+                states, self.states = list(self.states), ()
+                for index, state in enumerate(states):
+                    states[index] = jax.block_until_ready(decoder.enlarge_state(self._architecture, state, *sizes))
+                self.states = tuple(states)
             else:
                 self.states = decoder.empty_cache(self._architecture, *sizes).layers
             self._capacity = capacity
@@ -101,5 +105,5 @@ class Reader:
                     ids[shard, lane, : len(piece)], rows[shard, lane], positions[shard, lane] = piece, row, start
                     self.held[shard, row] += piece
             pieces = decoding.Pieces(ids, rows, positions)  # type: ignore[arg-type]
-            self.states = sharding.paced(decoding.prefill(self._architecture, self._weights, pieces, self.states))
+            self.states = decoding.prefill(self._architecture, self._weights, pieces, self.states)
             jax.monitoring.record_scalar(lanes.SLOTS, ids.size)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from esopt.models.config import SamplingConfig
 
 _GROUP = 256  # Tokens. A larger vocabulary is sampled in two stages.
+_SORTED_GROUP = 64  # For top-k, which on a GPU would sort the whole vocabulary.
 
 
 def penalise(
@@ -31,13 +32,28 @@ def truncate(logits: jax.Array, config: SamplingConfig) -> jax.Array:
     """`logits` [..., V], already divided by the temperature, with -inf for dropped tokens. Ties at a cut all stay."""
     candidates = logits
     if 0 < config.top_k < logits.shape[-1]:
-        candidates = jax.lax.top_k(logits, config.top_k)[0]
+        candidates = _largest(logits, config.top_k)
         logits = jnp.where(logits >= candidates[..., -1:], logits, -jnp.inf)
     if config.top_p < 1:
         logits = jnp.where(logits >= _nucleus_edge(candidates, config.top_p), logits, -jnp.inf)
     if config.min_p > 0:
         logits = jnp.where(logits >= logits.max(-1, keepdims=True) + jnp.log(config.min_p), logits, -jnp.inf)
     return logits
+
+
+def _in_groups(logits: jax.Array, size: int) -> jax.Array:
+    """[..., V] -> [..., groups, size], padded with -inf."""
+    padding = [(0, 0)] * (logits.ndim - 1) + [(0, -logits.shape[-1] % size)]
+    return jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*logits.shape[:-1], -1, size)
+
+
+def _largest(logits: jax.Array, count: int) -> jax.Array:
+    """[..., count], in descending order. They lie in the groups with the largest maxima, so only those are sorted."""
+    if 4 * count * _SORTED_GROUP <= logits.shape[-1]:
+        groups = _in_groups(logits, _SORTED_GROUP)
+        best = jax.lax.top_k(groups.max(axis=-1), count)[1]
+        logits = jnp.take_along_axis(groups, best[..., None], axis=-2).reshape(*logits.shape[:-1], -1)
+    return jax.lax.top_k(logits, count)[0]
 
 
 def _nucleus_edge(logits: jax.Array, top_p: float) -> jax.Array:
@@ -67,8 +83,7 @@ def sample(logits: jax.Array, keys: jax.Array, config: SamplingConfig) -> tuple[
     greedy, vocabulary = config.temperature == 0, logits.shape[-1]
     scores = logits if greedy else truncate(logits / config.temperature, config)
     size = min(vocabulary, _GROUP)
-    padded = jnp.pad(scores, ((0, 0), (0, 0), (0, -vocabulary % size)), constant_values=-jnp.inf)
-    groups = padded.reshape(*logits.shape[:2], -1, size)
+    groups = _in_groups(scores, size)
     by_group = groups.max(axis=-1) if greedy else jax.nn.logsumexp(groups, axis=-1)
     draws = (size + by_group.shape[-1] * (size < vocabulary),)
     luck = jnp.zeros((1, 1, *draws)) if greedy else jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, draws)))(keys)

@@ -10,12 +10,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from esopt.models import decoder, sampling, sharding
+from esopt.core import target
+from esopt.models import decoder, sampling, sharding, training_pass
 from esopt.models.architecture import Architecture
 from esopt.models.config import SamplingConfig
 from esopt.models.decoder import PAD, Params, Weights
 
-_LOGITS_AT_ONCE = 2**23  # 32 MB in float32.
+_LOGITS_AT_ONCE = 2**23  # 32 MB in float32, which a CPU's caches hold.
+_LOGITS_ON_AN_ACCELERATOR = 2**28  # 1 GB. With fewer, it would spend its time on the output matrix's gradient.
 _FEWEST_TARGETS_AT_ONCE = 128  # Fewer would not pay for reading the output matrix.
 
 
@@ -25,7 +27,9 @@ class Sequences(NamedTuple):
     sources: jax.Array  # [P, B, A] int32, where in `rest` the token before each target stands.
     targets: jax.Array  # [P, B, A] int32
     reply_starts: jax.Array  # [P, B, A] int32, where in `rest` each target's reply begins.
-    forks: jax.Array | None = None  # [P, B, T, 2] int32, if `rest` branches off `prefix`; see `forward_tagged`.
+    # [P, B, T, 2] int32, if `rest` holds branches, one after another, that each continue some start of `prefix`: the
+    # length of that start, and the token's place in its branch. A recurrent model can only continue the whole prefix.
+    forks: jax.Array | None = None
 
 
 class Scores(NamedTuple):
@@ -38,14 +42,9 @@ class Scores(NamedTuple):
 
 def hidden_states(architecture: Architecture, params: Params, sequences: Sequences, remat: bool) -> jax.Array:
     """[P, B, A, D], from which the targets were predicted. A prefix is computed once for its B rows."""
-    weights, (prefixes, rows, tokens, _) = Weights(params), sequences.rest.shape
-    shared = sequences.prefix.shape[2]
-    cache = decoder.empty_cache(architecture, (prefixes, 1), shared, weights.dtype)
-    _, cache = decoder.forward_tagged(architecture, weights, sequences.prefix, cache, remat)
-    states = decoder.enlarge_states(architecture, cache.layers, (prefixes, rows), shared + tokens, weights.dtype)
-    cache = decoder.Cache(sharding.by_rows(jnp.broadcast_to(cache.length, (prefixes, rows))), states)
-    hidden, _ = decoder.forward_tagged(architecture, weights, sequences.rest, cache, remat, sequences.forks)
-    return jnp.take_along_axis(hidden, sequences.sources[..., None], axis=2)
+    x = training_pass.run_blocks(architecture, params, sequences.prefix, sequences.rest, sequences.forks, remat)
+    sources = jnp.take_along_axis(x, sequences.sources[..., None], axis=2)
+    return decoder.final_norm(architecture, Weights(params), sources)
 
 
 def score(
@@ -82,7 +81,8 @@ def _score_shard(
         logits = sampling.penalise(logits, *_tokens_seen(sequences, place, logits.shape[-1], config), config)
         return _scores(logits / config.temperature, sequences.targets[place], config)
 
-    chunks = -(-count // max(_LOGITS_AT_ONCE // architecture.vocab_size, _FEWEST_TARGETS_AT_ONCE))
+    logits_at_once = _LOGITS_AT_ONCE if target.current().is_cpu else _LOGITS_ON_AN_ACCELERATOR
+    chunks = -(-count // max(logits_at_once // architecture.vocab_size, _FEWEST_TARGETS_AT_ONCE))
     if chunks == 1:
         scores = score_chunk(jnp.arange(count))
     else:

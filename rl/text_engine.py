@@ -88,7 +88,9 @@ class TextEngine:
 
     def _play(self, episodes: Mapping[Row, Episode], weights: Weights, keys: jax.Array) -> None:
         """`keys` is [P, B]. Episodes need not be at the same turn: a long reply holds up none of the others."""
-        batch, turns = generation.Batch(self.sampler, weights, (len(keys), keys.shape[1])), np.zeros(keys.shape, int)
+        rules, turns = self.pool.rules, np.zeros(keys.shape, int)
+        most_turns = rules.max_turns if rules.context == "dialogue" else 1
+        batch = generation.Batch(self.sampler, weights, (len(keys), keys.shape[1]), most_turns)
         openings = _on_own_host(self.pool.reset, {row: episode.seed for row, episode in episodes.items()})
         self.may_continue()
         for row, first in openings.items():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from esopt.config import ESConfig
-from esopt.models import decoder, decoding
+from esopt.models import decoder, decoding, delta_net
 from esopt.models.config import ModelConfig
 from esopt.models.decoder import Weights
 from esopt.models.pretrained import Pretrained
@@ -56,10 +56,20 @@ def test_bfloat16_stays_near_float32(each_model):
     assert 0 < np.abs(exact - rounded).mean() < 0.03 * exact.std()
 
 
-def test_reading_a_prompt_computes_no_logits(model):
-    arch = dataclasses.replace(model.architecture, vocab_size=150_000)
-    params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in decoder.parameter_shapes(arch).items()}
-    tokens, cache = np.zeros((4, 4, 32), np.int32), decoder.empty_cache(arch, (4, 4), 128, jnp.float32)
-    pieces = decoding.Pieces(tokens, tokens[..., 0], tokens[..., 0])
-    compiled = decoding.prefill.lower(arch, Weights(params), pieces, cache.layers).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < tokens.size * arch.vocab_size * 4 / 20
+def test_reading_a_prompt_compiles_the_same_programs_at_any_depth(model, compilations):
+    def count(layers):
+        arch = dataclasses.replace(model.architecture, layers=layers)
+        params = {name: np.ones(shape, np.float32) for name, shape in decoder.parameter_shapes(arch).items()}
+        tokens, cache = np.zeros((1, 3, 5), np.int32), decoder.empty_cache(arch, (1, 3), 128, jnp.float32)
+        compilations.clear()
+        decoding.prefill(arch, Weights(params), decoding.Pieces(tokens, tokens[..., 0], tokens[..., 0]), cache.layers)
+        return len(compilations)
+
+    assert count(3) == count(9) == 3  # The embedding, a block, and the last block.
+
+
+def test_the_segments_of_a_long_recurrent_layer_match_its_steps(hybrid, monkeypatch):
+    monkeypatch.setattr(delta_net, "_SEGMENT", 64)
+    tokens = np.random.default_rng(3).integers(272, size=141)
+    ours = tiny.our_logits(hybrid.architecture, Weights(hybrid.weights.load()), tokens[None, None])[0, 0]
+    np.testing.assert_allclose(ours, tiny.slow_logits(hybrid.architecture, hybrid.weights, tokens), atol=1e-4)

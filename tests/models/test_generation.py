@@ -1,9 +1,12 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from esopt.models import decoding, stopping
+from esopt.core import target
+from esopt.models import decoding, lanes, stopping
 from esopt.models.config import SamplingConfig
 from esopt.models.decoder import Weights
 from esopt.models.generation import Batch, Sampler
@@ -62,6 +65,22 @@ def test_turns_on_a_kept_and_growing_cache_match_recomputing_everything(request,
             lengths.add(len(reply.tokens))
         del contexts[0 if turn < 2 else 1, turn % 2]
     assert len(lengths) > 2 and max(map(len, contexts.values())) > 128
+
+
+@pytest.mark.parametrize("way", ["fused", "in_bursts"])
+def test_an_accelerators_ways_of_writing_match_recomputing_everything(each_model, monkeypatch, way):
+    architecture = dataclasses.replace(each_model.architecture, attention="fused" if way == "fused" else "plain")
+    monkeypatch.setattr(lanes, "CPU", lanes.Sizes(lanes.Block(4, 8), lanes.Block(2, 4), fewest_writing=2, span=64))
+    monkeypatch.setattr(lanes, "ACCELERATOR", lanes.CPU)
+    stop_ids, rng = range(0, 272, 6), np.random.default_rng(0)
+    sampler = Sampler(architecture, SamplingConfig(max_new_tokens=10), stopping.stop_table(272, stop_ids), 120)
+    contexts = {row: PREFIX + rng.integers(272, size=rng.integers(1, 30)).tolist() for row in np.ndindex(2, 2)}
+    with target.compiling_for(target.Target("cpu" if way == "fused" else "gpu", 9)):
+        batch = Batch(sampler, Weights(each_model.weights.load()), (2, 2))
+        for _ in range(3):
+            for row, reply in batch.reply(contexts, KEYS).items():
+                assert reply.tokens == slow_greedy(each_model, contexts[row], stop_ids, 10)
+                contexts[row] = [*contexts[row], *reply.tokens, 5, 6, 7]
 
 
 def test_a_dialogue_reads_each_token_once(each_model, tokens_read):

@@ -79,3 +79,11 @@ def test_the_stop_automaton_matches_searching_the_text():
             assert (state == stopping.STOPPED) == (token == 7 or any(stop.encode() in text for stop in stops))
             if state == stopping.STOPPED:
                 break
+
+
+def test_top_k_by_groups_keeps_what_a_sort_keeps():
+    logits = np.random.default_rng(0).normal(size=(3, 5000)).astype(np.float32)
+    logits[1, 130:140] += 10  # All in one group.
+    logits[2] = logits[2].round()  # Ties.
+    kept = np.isfinite(sampling.truncate(logits, SamplingConfig(top_k=7)))
+    np.testing.assert_array_equal(kept, logits >= np.sort(logits)[:, -7:-6])

@@ -3,11 +3,14 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import scipy.special
 
+from esopt.core import target
 from esopt.models import decoder, scoring
 from esopt.models.compiling import Program
-from esopt.models.config import SamplingConfig
+from esopt.models.config import ModelConfig, SamplingConfig
+from esopt.models.pretrained import Pretrained
 from tests import tiny
 
 WARM = SamplingConfig(temperature=0.7)
@@ -45,6 +48,27 @@ def test_chunks_and_remat_change_neither_scores_nor_gradient(model, monkeypatch)
         slow = scipy.special.log_softmax(tiny.slow_logits(model.architecture, params, ids)[-7:] / 0.7, axis=-1)
         np.testing.assert_allclose(scores.logprobs[slab, row], slow[range(7), batch.targets[slab, row]], atol=1e-4)
         np.testing.assert_allclose(scores.entropy[slab, row], -(np.exp(slow) * slow).sum(-1), atol=1e-4)
+
+
+@pytest.mark.parametrize("way", ["fused", "loop"])
+def test_kernels_and_the_loop_over_layers_change_neither_scores_nor_gradient(each_model, tmp_path, way):
+    """Four layers, which the loop takes in four turns or, where two kinds alternate, in two."""
+    is_hybrid, batch = each_model.architecture.delta_net is not None, sequences(2, 2, 7)
+    changes = tiny.HYBRID | {"layer_types": 2 * tiny.HYBRID["layer_types"]} if is_hybrid else {}
+    folder = tiny.write_model(tmp_path, num_hidden_layers=4, **changes)
+    deep = Pretrained.find(ModelConfig(name=str(folder), attention="plain"))
+    if not is_hybrid:  # Two branches: from the prefix's second token, and from its third.
+        forks = np.array([(2, 0), (2, 1), (2, 2), (3, 0), (3, 1), (3, 2), (3, 3)])
+        batch = batch._replace(forks=np.broadcast_to(forks, (2, 2, 7, 2)))
+    params = deep.weights.load()
+    expected = gradient(deep.architecture, False)(params, batch)
+    if way == "fused":
+        found = gradient(dataclasses.replace(deep.architecture, attention="fused"), True)(params, batch)
+    else:
+        with target.compiling_for(target.Target("tpu")):
+            found = gradient(deep.architecture, True)(params, batch)
+    for ours, plain in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, plain, atol=2e-4 * max(np.abs(plain).max(), 1))
 
 
 def test_a_target_outside_the_cut_stays_finite(model):

@@ -1,0 +1,160 @@
+"""Attention for NVIDIA GPUs, in Pallas for Triton. A program holds one tile and loops over the tiles that it meets.
+
+Axes: N sequences, M rows of the cache, K key heads, Q queries of a key head, S slots, H head width.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from esopt.core import target
+from esopt.models.kernels import tiles
+from esopt.models.kernels.tiles import Mask, Queries, Softmax
+
+_BUSY_PROGRAMS = 512  # About four for each multiprocessor of an H100.
+_SLOTS_OF_A_SPLIT = (256, 4096)  # The fewest and the most, in a full cache.
+
+
+def padded_shape(queries: int, slots: int, width: int) -> tuple[int, int, int]:
+    """Tiles have sides that are powers of two, of at least 16."""
+    tile = min(max(pl.next_power_of_2(queries), 16), 128)
+    return pl.cdiv(queries, tile) * tile, pl.cdiv(slots, 64) * 64, max(pl.next_power_of_2(width), 16)
+
+
+def _tile(array: jax.Array, kilobytes: int) -> int:
+    """The most rows of `array` [..., rows, H] that divide it and fit in so much shared memory."""
+    return math.gcd(array.shape[-2], 128, max(kilobytes * 1024 // (array.shape[-1] * array.dtype.itemsize), 16))
+
+
+def _call(kernel: Any, warps: int, **arguments: Any) -> Any:
+    if target.current().is_cpu:
+        return pl.pallas_call(kernel, interpret=True, **arguments)
+    from jax.experimental.pallas import triton  # JAX 0.12 has none, but can still interpret the kernels.
+
+    return pl.pallas_call(kernel, compiler_params=triton.CompilerParams(num_warps=warps, num_stages=2), **arguments)
+
+
+def _read(refs: Any, rows: Any = slice(None)) -> Any:
+    return jax.tree.map(lambda ref: ref[rows, :], refs)
+
+
+def _blocks(tree: Any, tile: int | None) -> Any:
+    """For arrays [N, K, rows, .] and [N, rows, 1] on a grid of (tile, head, sequence). Without a `tile`, all rows."""
+
+    def spec(array: jax.Array) -> pl.BlockSpec:
+        block = (tile or array.shape[-2], array.shape[-1])
+        if array.ndim == 3:
+            return pl.BlockSpec((None, *block), lambda index, _, row: (row, index if tile else 0, 0))
+        return pl.BlockSpec((None, None, *block), lambda index, head, row: (row, head, index if tile else 0, 0))
+
+    return jax.tree.map(spec, tree)
+
+
+def _whole(tree: Any) -> Any:
+    return jax.tree.map(lambda _: pl.no_block_spec, tree)
+
+
+def _splits(programs: int, slots: int) -> int:
+    """In decoding, several programs share a row's keys, or a few long rows would leave most of the GPU idle."""
+    fewest, most = _SLOTS_OF_A_SPLIT
+    return 1 if target.current().is_cpu else max(min(_BUSY_PROGRAMS // programs, slots // fewest), slots // most, 1)
+
+
+def forward(
+    queries: jax.Array, mask: Mask, keys: jax.Array, values: jax.Array, rows: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Outputs [N, K, Q, H] and their log-sum-exp [N, K, Q, 1]. Sequence n reads the cache's row `rows[n]`, or n."""
+    sequences, heads, count, width = queries.shape
+    query_tile, key_tile = _tile(queries, 32), _tile(keys, 16)
+    splits = _splits(sequences * heads, keys.shape[2]) if count == query_tile else 1
+
+    def kernel(queries: Any, mask: Any, keys: Any, values: Any, rows: Any, outputs: Any, log_sums: Any) -> None:
+        head, row = pl.program_id(1), pl.program_id(2) if rows is None else rows[pl.program_id(2)]
+        queries, mask = _read((queries, mask))
+
+        def add_tile(index: jax.Array, so_far: Softmax) -> Softmax:
+            slots = (row, head, pl.ds(index * key_tile, key_tile), slice(None))
+            return tiles.attend(so_far, queries, mask, keys[slots], values[slots], index * key_tile)
+
+        first, stop = 0, pl.cdiv(mask.stop.max(), key_tile)
+        if splits > 1:
+            share = pl.cdiv(stop, splits)
+            first = pl.program_id(0) * share
+            stop = jnp.minimum(first + share, stop)
+        output, log_sums[...] = jax.lax.fori_loop(first, stop, add_tile, Softmax.empty(query_tile, width)).finish()
+        outputs[...] = output.astype(outputs.dtype)
+
+    results = (
+        jax.ShapeDtypeStruct((sequences, heads, splits * count, width), jnp.float32 if splits > 1 else queries.dtype),
+        jax.ShapeDtypeStruct((sequences, heads, splits * count, 1), jnp.float32),
+    )
+    outputs, log_sums = _call(
+        kernel,
+        warps=8 if query_tile * width >= 128 * 128 else 4,
+        name="attention",
+        grid=(splits * count // query_tile, heads, sequences),
+        in_specs=[*_blocks((queries, mask), None if splits > 1 else query_tile), *_whole((keys, values, rows))],
+        out_specs=_blocks(results, query_tile),
+        out_shape=results,
+    )(queries, mask, keys, values, rows)
+    if splits == 1:
+        return outputs, log_sums
+    outputs, log_sums = (part.reshape(sequences, heads, splits, count, -1) for part in (outputs, log_sums))
+    peak = log_sums.max(axis=2)
+    weights = jnp.exp2(log_sums - peak[:, :, None])
+    mass = weights.sum(axis=2)
+    return ((weights * outputs).sum(axis=2) / mass).astype(queries.dtype), peak + jnp.log2(mass)
+
+
+def backward(by_query: Queries, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The gradients of the queries, keys and values. Two kernels need no atomic sums, so that results repeat."""
+    queries = by_query.queries
+    sequences, heads, count, width = queries.shape
+    query_tile, key_tile = _tile(queries, 16), _tile(keys, 16)
+    key_tiles = keys.shape[2] // key_tile
+    call = functools.partial(_call, warps=8 if width >= 128 else 4)
+
+    def query_kernel(by_query: Any, keys: Any, values: Any, grads: Any) -> None:
+        tile = _read(by_query)
+
+        def add_tile(index: jax.Array, total: jax.Array) -> jax.Array:
+            slots = pl.ds(index * key_tile, key_tile)
+            return total + tiles.query_grads(tile, keys[slots, :], values[slots, :], index * key_tile)
+
+        stop = pl.cdiv(tile.mask.stop.max(), key_tile)
+        grads[...] = jax.lax.fori_loop(0, stop, add_tile, jnp.zeros(grads.shape, jnp.float32)).astype(grads.dtype)
+
+    def key_kernel(by_query: Any, keys: Any, values: Any, bounds: Any, *grads: Any) -> None:
+        place, (keys, values) = (pl.program_id(2), pl.program_id(0)), _read((keys, values))
+
+        def add_tile(index: jax.Array, totals: Any) -> Any:
+            tile = _read(by_query, pl.ds(index * query_tile, query_tile))
+            return jax.tree.map(jnp.add, totals, tiles.key_value_grads(tile, keys, values, place[1] * key_tile))
+
+        zeros = jnp.zeros(keys.shape, jnp.float32)
+        totals = jax.lax.fori_loop(bounds[0][place], bounds[1][place], add_tile, (zeros, zeros))
+        for ref, total in zip(grads, totals, strict=True):
+            ref[...] = total.astype(ref.dtype)
+
+    query_grads = call(
+        query_kernel,
+        name="attention_query_grads",
+        grid=(count // query_tile, heads, sequences),
+        in_specs=[_blocks(by_query, query_tile), *_blocks((keys, values), None)],
+        out_specs=_blocks(queries, query_tile),
+        out_shape=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
+    )(by_query, keys, values)
+    bounds = tiles.query_tiles_seeing(tiles.key_tiles_seen(by_query.mask, query_tile, key_tile), key_tiles)
+    key_grads, value_grads = call(
+        key_kernel,
+        name="attention_key_grads",
+        grid=(key_tiles, heads, sequences),
+        in_specs=[_blocks(by_query, None), *_blocks((keys, values), key_tile), _whole(bounds)],
+        out_specs=_blocks((keys, values), key_tile),
+        out_shape=(jax.ShapeDtypeStruct(keys.shape, keys.dtype),) * 2,
+    )(by_query, keys, values, bounds)
+    return query_grads, key_grads, value_grads

@@ -1,0 +1,106 @@
+"""The blocks on whole sequences, for a backward pass. No layer's cache outlives that layer.
+
+Axes: P prefixes, B rows that share each, U tokens of a prefix, T tokens after it, F tags, D width.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from esopt.core import target
+from esopt.models import attention, decoder, sharding
+from esopt.models.architecture import Architecture
+from esopt.models.attention import Positions
+from esopt.models.decoder import PAD, Params, Weights
+
+T = TypeVar("T")
+Pair = tuple[T, T]  # For the prefixes [P, 1, U, ...], and for the rows [P, B, T, ...].
+Layer = Callable[[bool, Params, Pair[jax.Array]], Pair[jax.Array]]  # Told whether it is recurrent.
+
+
+def run_blocks(
+    architecture: Architecture, params: Params, prefix: jax.Array, rest: jax.Array, forks: jax.Array | None, remat: bool
+) -> jax.Array:
+    """[P, B, T, D] for `rest` [P, B, T, 1 + F] after its `prefix` [P, 1, U, 1 + F], before the final norm.
+
+    With `remat`, a backward pass computes each block's activations again instead of keeping them.
+    """
+    ends, blocks = decoder.split_weights(architecture, Weights(params))
+    in_prefix, in_rest = (sharding.by_rows(tagged[..., 0] != PAD) for tagged in (prefix, rest))
+    shared = sharding.by_rows(jnp.broadcast_to(in_prefix.sum(-1), rest.shape[:2]))
+    positions = (
+        attention.locate(architecture, jnp.zeros(prefix.shape[:2], jnp.int32), in_prefix),
+        attention.locate(architecture, shared, in_rest, forks),
+    )
+    x = decoder.embed(architecture, ends, prefix), decoder.embed(architecture, ends, rest)
+    kinds, layers = architecture.is_recurrent, [block.params for block in blocks]
+    # The loop holds all layers' gradients until it ends, which a CPU's memory would notice more than its compiler.
+    if remat and not target.current().is_cpu:
+        return _loop(functools.partial(_layer, architecture, positions), kinds, layers, x)[1]
+    for kind, layer in zip(kinds, layers, strict=True):
+        x = (_recomputed_layer if remat else _layer)(architecture, positions, kind, layer, x)
+    return x[1]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _layer(
+    architecture: Architecture, positions: Pair[Positions], is_recurrent: bool, params: Params, x: Pair[jax.Array]
+) -> Pair[jax.Array]:
+    """A prefix is computed once, and its state is copied to its rows."""
+    weights, (prefix, rest) = Weights(sharding.by_name(sharding.weight_axes, params)), x
+    shared = prefix.shape[2]
+    state = decoder.empty_state(architecture, is_recurrent, (len(prefix), 1), shared, weights.dtype)
+    prefix, state = decoder.apply_block(architecture, weights, prefix, positions[0], state)
+    state = decoder.enlarge_state(architecture, state, rest.shape[:2], shared + rest.shape[2], weights.dtype)
+    return prefix, decoder.apply_block(architecture, weights, rest, positions[1], state)[0]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _recomputed_layer(
+    architecture: Architecture, positions: Pair[Positions], is_recurrent: bool, params: Params, x: Pair[jax.Array]
+) -> Pair[jax.Array]:
+    # Backwards, the barrier makes the weights' gradients due now. Put off, they would hold on to the activations.
+    params, x = jax.lax.optimization_barrier((params, x))
+    return jax.checkpoint(_layer, static_argnums=(0, 2))(architecture, positions, is_recurrent, params, x)
+
+
+@jax.custom_jvp
+def _with_gradient_to(value: Params, _receiver: Params) -> Params:
+    return value
+
+
+_with_gradient_to.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
+def _loop(layer: Layer, kinds: tuple[bool, ...], layers: list[Params], x: Pair[jax.Array]) -> Pair[jax.Array]:
+    """One scan over the repeats of the pattern of `kinds`, so that compiling does not grow with depth.
+
+    A stack of the weights would be a second copy of the model. So each turn copies out its own layers, and the stack is
+    only there to collect the gradients: nothing reads it, and the compiler drops it.
+    """
+    period = next(size for size in range(1, len(kinds) + 1) if kinds == kinds[:size] * (len(kinds) // size))
+
+    def stacked(alike: list[Params]) -> Params:
+        return {
+            name: sharding.constrain(
+                jnp.stack([params[name] for params in alike]), (None, *sharding.spread_axes(name, tensor.shape))
+            )
+            for name, tensor in alike[0].items()
+        }
+
+    def apply(offset: int, repeat: jax.Array, receiver: Params, x: Pair[jax.Array]) -> Pair[jax.Array]:
+        choices = [lambda params=params: params for params in jax.lax.stop_gradient(layers[offset::period])]
+        params = _with_gradient_to(jax.lax.switch(repeat, choices), sharding.by_name(sharding.spread_axes, receiver))
+        return layer(kinds[offset], params, x)
+
+    def turn(x: Pair[jax.Array], scanned: Any) -> tuple[Pair[jax.Array], None]:
+        repeat, receivers = scanned
+        for offset, receiver in enumerate(receivers):
+            x = jax.checkpoint(functools.partial(apply, offset))(repeat, receiver, x)
+        return x, None
+
+    stacks = [stacked(layers[offset::period]) for offset in range(period)]
+    return jax.lax.scan(turn, x, (jnp.arange(len(layers) // period), stacks))[0]
