@@ -17,7 +17,7 @@ from esopt.models import hosts
 from esopt.models.errors import UserError
 from esopt.rl import skill_audit
 from esopt.rl.trajectory import Trajectory
-from esopt.rl.transcripts import Transcript, transcript
+from esopt.rl.transcripts import Transcript, of_episodes
 
 Row = dict[str, float]
 
@@ -94,11 +94,11 @@ class Logbook:
         hosts.from_first(lambda: jsonl.append(self._workdir.reads, [skill_audit.record(step, episodes, num_tasks)]))
 
     def finish_step(self, row: dict[str, float], episodes: Sequence[Trajectory]) -> None:
-        self.last_row = hosts.from_first(lambda: self._write_step(row, episodes))
+        transcripts = of_episodes(int(row["step"]), episodes)
+        self.last_row = hosts.from_first(lambda: self._write_step(row, transcripts))
         self.latest |= self.last_row
 
-    def _write_step(self, row: dict[str, float], episodes: Sequence[Trajectory]) -> dict[str, float]:
-        transcripts = [transcript(int(row["step"]), episode) for episode in episodes]
+    def _write_step(self, row: dict[str, float], transcripts: Sequence[Transcript]) -> dict[str, float]:
         if transcripts:
             jsonl.append(self._workdir.transcripts, transcripts)
         self._write_events([_event(row, transcripts)])

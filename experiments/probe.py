@@ -9,7 +9,7 @@ from esopt.experiments import engines
 from esopt.experiments.startup import Run
 from esopt.rl import seeds
 from esopt.rl.collapse import cross_scoring, proxies, samples
-from esopt.rl.engine import Unperturbed
+from esopt.rl.engine import Unperturbed, collect
 from esopt.rl.text_engine import TextEngine
 
 _PREFIX = "collapse/"
@@ -21,6 +21,7 @@ def measure(run: Run) -> dict[str, float]:
     tasks = seeds.evaluation_tasks(min(config.tasks, config.samples), engine.num_tasks, validation=True)
     key = seeds.stream_key(run.config.seed, seeds.Stream.PROBE_SAMPLES, run.step)
     (episodes,) = engine.run(Unperturbed(params), tasks, key, math.ceil(config.samples / len(tasks)))
+    episodes = collect(lambda episode: episode, episodes)  # Every prompt is scored with every piece of reasoning.
     codec = engine.codec if isinstance(engine, TextEngine) else None
     found = samples.measure(
         [samples.samples_of(episode, codec) for episode in episodes if not episode.error],

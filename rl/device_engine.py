@@ -243,6 +243,8 @@ class DeviceEngine:
             )
 
     def _spelt(self, episode: Trajectory) -> Trajectory:
+        if episode.foreign:
+            return episode
         spell = getattr(self.env.env, "spell", lambda tokens: " ".join(map(str, tokens[:, 0])))
         tagged, replies = np.column_stack([episode.tokens, episode.tags]), episode.tokens[episode.action_mask]
         seen = (tagged[~episode.action_mask & (episode.turns == turn)] for turn in range(len(replies)))

@@ -1,9 +1,10 @@
 """What the text engine and the device engine have in common."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +16,8 @@ from esopt.models.decoder import Params, Weights
 from esopt.models.errors import UserError
 from esopt.rl.config import EnvConfig
 from esopt.rl.trajectory import Trajectory
+
+T = TypeVar("T")
 
 
 class Population(Protocol):
@@ -56,10 +59,24 @@ class Engine(Protocol):
 def in_shares(
     size: int, seeds: Sequence[int], play: Callable[[Sequence[int], Sequence[int]], list[list[Trajectory]]]
 ) -> list[list[Trajectory]]:
-    """Each replica does `play(members, seeds)` for its share of the `size` members, or of one member's tasks."""
+    """Each replica does `play(members, seeds)` for its share of the `size` members, or of one member's tasks.
+
+    Tokens and texts stay where they were played. The other replicas get each episode's summary.
+    """
     members, tasks = (mesh.share(range(size)), seeds) if size > 1 else (range(1), mesh.share(seeds))
-    played = list(itertools.chain(*hosts.gather_replicas(play(members, tasks) if members and tasks else [])))
+    played = play(members, tasks) if members and tasks else []
+    if mesh.replicas() > 1:
+        shares = hosts.gather_replicas([[episode.for_other_replicas() for episode in member] for member in played])
+        shares[mesh.replica_index()] = played
+        played = list(itertools.chain(*shares))
     return played if size > 1 else [list(itertools.chain(*played))]
+
+
+def collect(extract: Callable[[Trajectory], T], episodes: Sequence[Trajectory]) -> list[T]:
+    """`extract` of each episode, from the replica that played it. All replicas must ask for the same `episodes`."""
+    here = {index: extract(episode) for index, episode in enumerate(episodes) if not episode.foreign}
+    extracts = collections.ChainMap(*hosts.gather_replicas(here))
+    return [extracts[index] for index in range(len(episodes))]
 
 
 def member_chunks(population: Population, members: Sequence[int], at_once: int) -> Iterator[tuple[range, Weights]]:

@@ -31,9 +31,7 @@ def record(step: int, episodes: Iterable[Trajectory], num_tasks: int | None) -> 
     for episode in filter(lambda episode: not episode.error, episodes):
         reads = episode.reads or ()
         named, oracle = set().union(*(read.name for read in reads)), any(read.role == "oracle" for read in reads)
-        entry = Entry(
-            int(episode.action_mask.sum()), len(named), int(oracle), int(episode.success), episode.total_reward
-        )
+        entry = Entry(episode.num_action_tokens, len(named), int(oracle), int(episode.success), episode.total_reward)
         groups[episode.task_seed].append(entry)
     return {"step": step, "groups": [(seed % num_tasks if num_tasks else seed, own) for seed, own in groups.items()]}
 

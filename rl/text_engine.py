@@ -118,7 +118,7 @@ class TextEngine:
         engine.check_any_scored(episodes)
         is_models_limit = self.sampler.max_context == self.sampler.architecture.max_positions
         more_room = "Use a model with a longer context" if is_models_limit else "Raise --config.rollout.max_context"
-        if not any(episode.replies for episode in episodes):
+        if not any(episode.num_replies for episode in episodes):
             raise UserError(
                 f"No first prompt leaves room for a reply within {self.sampler.max_context} tokens. "
                 f"{more_room}, or shorten the prompts."
@@ -132,10 +132,7 @@ class TextEngine:
                 self.sampler.max_context,
                 more_room,
             )
-        if any(
-            len({episode.observations[0] for episode in task if episode.observations}) > 1
-            for task in zip(*played, strict=True)
-        ):
+        if any(len({episode.opening_checksum for episode in task} - {None}) > 1 for task in zip(*played, strict=True)):
             logging.log_first_n(
                 logging.WARNING,
                 "The environment %s began differently from one seed, so members are compared on different "

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import statistics
+import zlib
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,28 @@ from esopt.rl import skill_reads
 TIE_TOLERANCE = 3e-7
 
 Outcome = Literal["terminated", "env_truncated", "turn_limit", "context_limit", "error"]
+
+
+_NOTHING = np.zeros(0, np.int32)
+_NO_TOKENS: dict[str, Any] = {
+    "tokens": _NOTHING,
+    "tags": _NOTHING.reshape(0, 0),
+    "logprobs": _NOTHING.astype(np.float32),
+    "action_mask": _NOTHING.astype(bool),
+    "turns": _NOTHING,
+    "positions": _NOTHING,
+}
+
+
+class Summary(NamedTuple):
+    """What every replica knows of an episode's tokens, texts and rewards. Its size does not depend on theirs."""
+
+    reward: float
+    turns: int
+    replies: int
+    action_tokens: int
+    logprob: float
+    opening: int | None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,24 +60,50 @@ class Trajectory:
     system_prompt: str | None = None
     reads: tuple[skill_reads.Read, ...] | None = None  # None where there are no skills.
     remote_tokens: tuple[int, int] | None = None  # How many an endpoint read and wrote. It gives no ids.
+    # Set if another replica played the episode. The arrays and texts above are then empty; see `engine.collect`.
+    foreign: Summary | None = None
 
     @property
     def total_reward(self) -> float:
         """NaN for an excluded episode."""
-        return math.nan if self.error else math.fsum(self.rewards.tolist())
+        if self.error:
+            return math.nan
+        return self.foreign.reward if self.foreign else math.fsum(self.rewards.tolist())
+
+    @property
+    def num_turns(self) -> int:
+        return self.foreign.turns if self.foreign else len(self.rewards)
+
+    @property
+    def num_replies(self) -> int:
+        return self.foreign.replies if self.foreign else len(self.replies)
+
+    @property
+    def num_action_tokens(self) -> int:
+        return self.foreign.action_tokens if self.foreign else int(np.count_nonzero(self.action_mask))
+
+    @property
+    def total_logprob(self) -> float:
+        return self.foreign.logprob if self.foreign else float(self.logprobs[self.action_mask].sum())
+
+    @property
+    def opening_checksum(self) -> int | None:
+        """Of the first observation, if that is text."""
+        if self.foreign:
+            return self.foreign.opening
+        return zlib.crc32(self.observations[0].encode(errors="replace")) if self.observations else None
+
+    def for_other_replicas(self) -> "Trajectory":
+        counts = self.num_turns, self.num_replies, self.num_action_tokens
+        summary = Summary(self.total_reward, *counts, self.total_logprob, self.opening_checksum)
+        return dataclasses.replace(self, **_NO_TOKENS, rewards=_NOTHING, observations=(), replies=(), foreign=summary)
 
 
 def single_turn(seed: int, prompt: str, program: str, reward: float, failure: str | None) -> Trajectory:
     """The episode of a `program`, which has no ids. It succeeds if it is valid."""
-    nothing = np.zeros(0, np.int32)
     return Trajectory(
         task_seed=seed,
-        tokens=nothing,
-        tags=nothing.reshape(0, 0),
-        logprobs=nothing.astype(np.float32),
-        action_mask=nothing.astype(bool),
-        turns=nothing,
-        positions=nothing,
+        **_NO_TOKENS,
         rewards=np.array([reward], np.float64),
         observations=(prompt, f"The program {failure or 'is valid'}."),
         replies=(program,),
@@ -90,13 +139,13 @@ def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     scored = [episode for episode in trajectories if not episode.error]
     outcomes = [episode.outcome for episode in trajectories]
     remote = [episode.remote_tokens for episode in trajectories if episode.remote_tokens]
-    sampled = sum(np.count_nonzero(episode.action_mask) for episode in trajectories)
+    sampled = sum(episode.num_action_tokens for episode in trajectories)
     return {
         "success": statistics.fmean(episode.success for episode in scored),
         "reward": statistics.fmean(episode.total_reward for episode in scored),
-        "turns": statistics.fmean(len(episode.rewards) for episode in scored),
+        "turns": statistics.fmean(episode.num_turns for episode in scored),
         "episodes": len(trajectories),
-        "generated_tokens": int(sampled) + sum(written for _, written in remote),
+        "generated_tokens": sampled + sum(written for _, written in remote),
         **({"prompt_tokens": sum(read for read, _ in remote)} if remote else {}),
         "truncations": sum(outcome not in ("terminated", "error") for outcome in outcomes),
         "context_truncations": outcomes.count("context_limit"),

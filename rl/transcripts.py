@@ -1,15 +1,22 @@
 """Episodes as text: what a run stores of them, and which ones a prompt learner gets to read."""
 
+import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from esopt.rl import engine
 from esopt.rl.trajectory import Trajectory
 
 Transcript = dict[str, Any]
 
 
-def transcript(step: int, episode: Trajectory) -> Transcript:
+def of_episodes(step: int, episodes: Sequence[Trajectory]) -> list[Transcript]:
+    """Whichever replica played them. All processes must ask for the same `episodes`."""
+    return engine.collect(functools.partial(_transcript, step), episodes)
+
+
+def _transcript(step: int, episode: Trajectory) -> Transcript:
     turns = itertools.zip_longest(
         episode.observations[: len(episode.replies)], episode.replies, episode.rewards.tolist()
     )
@@ -29,9 +36,9 @@ def traces(step: int, episodes: Iterable[Trajectory], most: int) -> list[Transcr
     """Of each task, the first failure and the first success."""
     chosen: dict[tuple[int, bool], Trajectory] = {}
     for episode in episodes:
-        if episode.replies and not episode.error:
+        if episode.num_replies and not episode.error:
             chosen.setdefault((episode.task_seed, episode.success), episode)
-    return [transcript(step, chosen[key]) for key in sorted(chosen)[:most]]
+    return of_episodes(step, [chosen[key] for key in sorted(chosen)[:most]])
 
 
 def as_text(record: Transcript) -> str:

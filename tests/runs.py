@@ -78,9 +78,9 @@ def as_flags(preset, overrides):
     return [f"--config={preset}", *(f"--config.{name}={value}" for name, value in spelt.items())]
 
 
-def start(*arguments, **environment):
+def start(*arguments, module="esopt", **environment):
     return subprocess.Popen(
-        [sys.executable, "-m", "esopt", *map(str, arguments)],
+        [sys.executable, "-m", module, *map(str, arguments)],
         cwd=ROOT,
         env=os.environ | environment,
         stdout=subprocess.PIPE,

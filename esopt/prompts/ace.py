@@ -31,9 +31,7 @@ def improve(learned: Learned, batch: Batch) -> tuple[Learned, dict[str, float]]:
     playbook, writer = Playbook.parse(learned.document), batch.writer
     episodes = [episode for episode in batch.play(learned.document) if not episode.error]
     reflect = functools.partial(_reflection_request, playbook)
-    requests = [
-        writer.excerpt(reflect, transcripts.as_text(transcripts.transcript(0, episode))) for episode in episodes
-    ]
+    requests = [writer.excerpt(reflect, transcripts.as_text(record)) for record in transcripts.of_episodes(0, episodes)]
     reflections = [reflection for reflection in writer.ask(requests, parse_reflection) if reflection]
 
     curate = functools.partial(_curation_request, playbook)

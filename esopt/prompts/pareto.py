@@ -25,7 +25,8 @@ def improve(learned: Learned, batch: Batch) -> tuple[Learned, dict[str, float]]:
     candidates = candidates or [_validated(parent, batch)]
     child = None
     if not all(episode.success for episode in episodes if not episode.error):
-        records = [transcripts.as_text(transcripts.transcript(0, episode)) for episode in episodes if not episode.error]
+        scored = [episode for episode in episodes if not episode.error]
+        records = [transcripts.as_text(record) for record in transcripts.of_episodes(0, scored)]
         child = batch.aggregate(records, _editor(instructions.for_agent(parent), batch.config.max_characters))
     is_new = child is not None and all(child != candidate["text"] for candidate in candidates)
     if accepted := (child is not None and is_new and _gain(batch.play(child), episodes) > 0):

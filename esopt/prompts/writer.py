@@ -124,7 +124,7 @@ class Writer:
         """The `train/` ones add up the writing and the agent's episodes."""
         tokens = summarise(played)["generated_tokens"] if played else 0
         return {
-            "train/model_calls": self._accounts["calls"] + sum(len(episode.replies) for episode in played),
+            "train/model_calls": self._accounts["calls"] + sum(episode.num_replies for episode in played),
             "train/generated_tokens": self._accounts["generated_tokens"] + tokens,
             **{f"writer/{name}": count for name, count in self._accounts.items()},
         }

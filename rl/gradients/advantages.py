@@ -5,6 +5,7 @@ Axes: B tasks, G rollouts of each, E episodes, A action tokens of an episode, N 
 
 import numpy as np
 
+from esopt.models import hosts
 from esopt.rl.trajectory import TIE_TOLERANCE
 
 
@@ -57,6 +58,15 @@ def credit(
     return acts * np.take_along_axis(gae(rewards, values, first, gamma, lam), turn_start, axis=1), first
 
 
+def moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean and variance of all replicas' `values` together. Both are 0 if there are none."""
+    local = (values.size, values.mean(), values.var()) if values.size else (0, 0.0, 0.0)
+    counts, means, variances = np.array(hosts.gather_replicas(local)).T
+    shares = counts / max(counts.sum(), 1)
+    mean = shares @ means
+    return mean, shares @ (variances + np.square(means - mean))
+
+
 def whiten(advantages: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    counted = advantages[mask] if mask.any() else np.zeros(1)
-    return mask * (advantages - counted.mean()) / (counted.std() + 1e-8)
+    mean, variance = moments(advantages[mask])
+    return mask * (advantages - mean) / (np.sqrt(variance) + 1e-8)

@@ -15,7 +15,7 @@ from esopt.distributed import mesh
 from esopt.models import hosts, scoring, sharding
 from esopt.models.decoder import Params
 from esopt.models.pretrained import Pretrained
-from esopt.rl.gradients import cope, losses, objective, packing
+from esopt.rl.gradients import balancing, cope, losses, objective, packing
 from esopt.rl.gradients.config import PolicyGradientConfig
 from esopt.rl.gradients.lessons import Lesson
 from esopt.rl.gradients.objective import Objective, Parts, Terms, Totals
@@ -57,7 +57,7 @@ class Backward:
         totals = self._of_rollouts(parts, lesson.packed, self._tables(lesson, credit, groups))
         if not previews:
             return totals
-        rows, add = mesh.share(list(itertools.chain(*previews))), objective.add_previews
+        rows, add = list(itertools.chain(*previews)), objective.add_previews
         with hosts.on_whole_mesh():
             for sequences, weights in cope.micro_batches(rows, self.config.micro_batch_tokens // _PREVIEW_BATCH_SHARE):
                 batch = mesh.global_batch((sequences, weights / len(previews)))
@@ -117,11 +117,15 @@ class Backward:
         pulls = abs(tables.advantages) * tables.weights + regularised * tables.regulariser_weights
         if tables.value_weights is not None:
             pulls += tables.value_weights
+        groups = np.flatnonzero(pulls.reshape(len(packed.kept), -1).any(axis=1)).tolist()
+        batches = (
+            mesh.global_batch((batch.sequences, jax.tree.map(batch.gather, tables)))
+            for batch in packed.micro_batches(groups)
+        )
         # Reading the reference can fail in one process, which the others must hear of before they start.
         totals, add, reference = None, objective.add_rollouts, self.reference
         with hosts.on_whole_mesh():
-            for batch in packed.micro_batches(np.flatnonzero(pulls.reshape(len(packed.kept), -1).any(axis=1))):
-                inputs = mesh.global_batch((batch.sequences, jax.tree.map(batch.gather, tables)))
+            for inputs in balancing.compacted(batches, packed.occupancy(groups)):
                 so_far = totals or objective.no_totals(parts)
                 totals = sharding.paced(add(self.objective, so_far, parts, reference, *inputs))
             return jax.block_until_ready(totals)

@@ -49,7 +49,7 @@ class Preview(NamedTuple):
 
 def previews(group: Sequence[Trajectory], config: CoPEConfig, chat: Chat | None, tag: int) -> list[Preview]:
     """Their loss is the mean over the `group`'s successes. Without a `chat`, the instruction is this `tag`."""
-    successes = [episode for episode in group if episode.success and not episode.error]
+    successes = [episode for episode in group if episode.success and not episode.error and not episode.foreign]
     alike = collections.defaultdict(list)  # A policy that has learnt a task repeats itself.
     for episode in successes:
         alike[episode.tokens.tobytes(), episode.tags.tobytes()].append(episode)

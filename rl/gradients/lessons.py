@@ -1,6 +1,7 @@
 """What a step's episodes give to learn from, under the add-ons that are on.
 
-Axes: B groups, E episodes, A action tokens of an episode.
+Axes: B groups, E episodes, A action tokens of an episode. A group is played by one replica. On the others, its rows
+of the tables mark no tokens, and it has no previews.
 """
 
 import dataclasses
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from absl import logging
 
+from esopt.models import hosts
 from esopt.models.architecture import Architecture
 from esopt.models.chat import Chat
 from esopt.rl.gradients import advantages, cope, losses, skillgate, snr
@@ -39,17 +41,13 @@ class Lesson(NamedTuple):
     channels: skillgate.Channels | None
     selector_weight: float
     previews: list[list[cope.Preview]]  # For every group that was played; none without CoPE.
+    has_other_signal: bool  # Whether the policy can learn even if the rewards are tied.
     metrics: dict[str, float]
 
     @property
     def credited(self) -> np.ndarray:
         """[E, A] bool, the tokens that get the outcome's advantage."""
         return self.kept & (self.packed.mask if self.channels is None else self.channels.execution)
-
-    @property
-    def has_other_signal(self) -> bool:
-        """Whether the policy can learn even if the rewards are tied."""
-        return any(self.previews) or (self.channels is not None and bool(self.channels.shares.any()))
 
     def surrogate(self, outcome: np.ndarray, chosen: np.ndarray, reduction: str) -> tuple[np.ndarray, np.ndarray]:
         """The advantages and weights [E, A] of the `chosen` [E, 1] episodes, from the `outcome`'s advantages."""
@@ -85,11 +83,13 @@ class Teacher:
         kept, scales, metrics = self._filter(groups)
         at_once = math.ceil(tasks_per_step / config.minibatches)
         packed = Packed(groups, kept | self._choices_differ(groups), at_once, config.micro_batch_tokens, self.buckets)
-        channels, previews = None, []
+        channels, previews, has_other_signal = None, [], False
         if gate.weight:
             reads = [_reads_of(group) for group in groups]
-            channels = skillgate.channels(reads, packed.mask, gate.utility)
-            metrics["skillgate/groups_without_signal"] = 1 - channels.shares.reshape(len(groups), -1).any(axis=1).mean()
+            here = [[()] * len(group) if group[0].foreign else _reads_of(group) for group in groups]
+            channels = skillgate.channels(here, packed.mask, gate.utility)
+            with_signal = hosts.sum_replicas(channels.shares.reshape(len(groups), -1).sum(axis=1)) > 0
+            metrics["skillgate/groups_without_signal"], has_other_signal = 1 - with_signal.mean(), with_signal.any()
             if not any(read.role == "oracle" for own in itertools.chain(*reads) for read in own):
                 logging.log_first_n(
                     logging.WARNING,
@@ -101,6 +101,7 @@ class Teacher:
             previews = [cope.previews(group, prediction, self.chat, self.architecture.tags) for group in played]
             if self.architecture.delta_net:
                 previews = [[row for own in group for row in cope.unbranched(own)] for group in previews]
+            has_other_signal |= hosts.sum_replicas(sum(map(len, previews))) > 0
             successes = np.array([sum(own.success and not own.error for own in group) for group in played])
             metrics |= {
                 "cope/successes_per_task": successes.mean(),
@@ -108,7 +109,7 @@ class Teacher:
             }
         metrics = {name: float(value) for name, value in metrics.items()}
         kept, scales = (by_group.repeat(packed.group_size)[:, None] for by_group in (kept, scales))
-        return Lesson(packed, kept, scales, channels, gate.weight, previews, metrics)
+        return Lesson(packed, kept, scales, channels, gate.weight, previews, bool(has_other_signal), metrics)
 
     def _filter(self, groups: Groups) -> tuple[np.ndarray, np.ndarray, dict[str, float]]:
         """Which groups are kept and the scales of their advantages, both [B]; and the metrics."""

@@ -9,12 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from esopt.models import hosts
+
 _LARGEST_LOG_RATIO = 20.0  # Keeps exp, and with it the gradient, finite.
 
 
 def token_weights(mask: np.ndarray, reduction: str) -> np.ndarray:
-    """[E, A] weights from the `mask` [E, A] of a minibatch's action tokens. Episodes without any do not count."""
-    lengths = mask.sum(axis=1, keepdims=True)
+    """[E, A] weights from the `mask` [E, A] of a minibatch's action tokens. Episodes without any do not count.
+
+    Each replica marks the tokens of the episodes that it played, and the weights are normalised over all replicas.
+    """
+    lengths = hosts.sum_replicas(mask.sum(axis=1, keepdims=True))
     episodes = np.count_nonzero(lengths)
     divisor = {"episode_mean": episodes * lengths, "episode_sum": episodes, "token_mean": lengths.sum()}[reduction]
     return mask / np.maximum(divisor, 1)

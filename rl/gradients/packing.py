@@ -6,7 +6,7 @@ Axes: E episodes and A action tokens of an episode, in tables; C = 1 + tags of a
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -85,8 +85,9 @@ def micro_batch_shape(groups: int, group_size: int, prefix: int, rest: int, toke
 class Packed:
     """The `groups` of a step, each holding one task's rollouts. Excluded episodes have no tokens here.
 
-    Nor have the groups that are not `kept` [groups], though they count for the shapes, which a filter so cannot change.
-    A micro-batch has `tokens_at_once` for each population shard.
+    Nor have those of other replicas, or the groups that are not `kept` [groups]. Both count for the shapes, so all
+    replicas have the same and a filter cannot change them. A micro-batch has `tokens_at_once` on each
+    population shard.
     """
 
     def __init__(
@@ -115,25 +116,33 @@ class Packed:
             for shared, group in zip(self._shared, self._groups, strict=True)
             for context in group
         ]
-        longest = map(max, zip((0, 0, 0), *sizes, strict=True))
-        self._prefix, self._rest, self._targets = (bucket(int(size), per_doubling) for size in longest)
-        self._columns = 1 + episodes[0].tags.shape[1]
+        local = [*map(max, zip((0, 0, 0), *sizes, strict=True)), max(1 + each.tags.shape[1] for each in episodes)]
+        *longest, self._columns = np.max(hosts.gather_replicas(local), axis=0).tolist()
+        self._prefix, self._rest, self._targets = (bucket(size, per_doubling) for size in longest)
         self._prefixes, self._rows = micro_batch_shape(
             groups_at_once, self.group_size, self._prefix, self._rest, tokens_at_once
         )
 
-    def micro_batches(self, groups: Iterable[int]) -> Iterator[MicroBatch]:
-        """This replica's rows of each. All replicas get equally many, if need be of padding alone."""
-        slabs = mesh.share(
-            [
-                (self._shared[group], self._groups[group][first : first + self._rows])
-                for group in groups
-                if self.kept[group]
-                for first in range(0, len(self._groups[group]), self._rows)
-            ]
-        )
+    def micro_batches(self, groups: Sequence[int]) -> Iterator[MicroBatch]:
+        """This replica's part of each. All replicas get equally many, if need be of padding alone."""
+        slabs = self._slabs(groups)
         for first in range(0, max(hosts.gather_replicas(len(slabs))), self._prefixes):
             yield self._fill(slabs[first : first + self._prefixes])
+
+    def occupancy(self, groups: Sequence[int]) -> np.ndarray:
+        """[micro-batches, replicas x P] bool, False for padding."""
+        counts = np.array(hosts.gather_replicas(len(self._slabs(groups))))
+        places = np.arange(math.ceil(counts.max() / self._prefixes) * self._prefixes).reshape(-1, 1, self._prefixes)
+        return (places < counts[None, :, None]).reshape(len(places), len(counts) * self._prefixes)
+
+    def _slabs(self, groups: Sequence[int]) -> list[tuple[int, Sequence[_Context]]]:
+        """Up to B contexts of one group, with the length of the prefix that they share."""
+        return [
+            (self._shared[group], self._groups[group][first : first + self._rows])
+            for group in groups
+            if self.kept[group]
+            for first in range(0, len(self._groups[group]), self._rows)
+        ]
 
     def _fill(self, slabs: Sequence[tuple[int, Sequence[_Context]]]) -> MicroBatch:
         shape = (self._prefixes, self._rows)

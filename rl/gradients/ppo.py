@@ -38,7 +38,8 @@ class PPO:
 
         # If all episodes earn the same, the advantages are only the critic's errors, which whitening would inflate.
         returns = returns_of(groups).ravel()
-        discounted = np.where(np.isnan(returns), np.nan, rewards @ config.gamma ** np.arange(rewards.shape[1]))
+        discounted = hosts.sum_replicas(rewards @ config.gamma ** np.arange(rewards.shape[1]))
+        discounted = np.where(np.isnan(returns), np.nan, discounted)
         of_kept = np.where(lesson.kept[:, 0], discounted, np.nan)
         differ, kept_differ = advantages.has_signal(np.stack([discounted, of_kept]))
         outcome = advantages.whiten(raw, lesson.credited) if config.whiten else raw
@@ -48,17 +49,17 @@ class PPO:
         credit = Credit(outcome * kept_differ, values, values + raw, valued)
         state, metrics = learner.update(state, clock, lesson, credit, move_policy)
         metrics |= lesson.metrics | {"pg/tied_steps": int(state.tied) / (clock.step + 1)}
-        if valued.any():
-            spread = (values + raw)[valued].var()
-            metrics["pg/explained_variance"] = float(1 - raw[valued].var() / spread) if spread > 1e-12 else 0.0
+        if hosts.sum_replicas(valued.sum()):
+            (_, spread), (_, error) = advantages.moments((values + raw)[valued]), advantages.moments(raw[valued])
+            metrics["pg/explained_variance"] = float(1 - error / spread) if spread > 1e-12 else 0.0
         return state, StepReport(episodes, metrics, None)
 
     def _values(self, state: GradientState, packed: packing.Packed) -> np.ndarray:
-        """[E, A], before each action token."""
+        """[E, A], before each action token of the episodes that this replica played."""
         values, parts = np.zeros(packed.mask.shape), state.parts
         with hosts.on_whole_mesh():
             for batch in packed.micro_batches(range(len(packed.kept))):
                 predicted = critic.values(self._architecture, parts, mesh.global_batch(batch.sequences))
                 real = batch.places >= 0
                 values.flat[batch.places[real]] = np.asarray(predicted.block_until_ready().addressable_data(0))[real]
-        return hosts.sum_replicas(values)
+        return values

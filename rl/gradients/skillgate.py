@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from esopt.models import hosts
 from esopt.rl.gradients import losses
 from esopt.rl.skill_reads import Read
 
@@ -52,4 +53,5 @@ def channels(groups: Sequence[Sequence[Reads]], mask: np.ndarray, utility: str) 
 def weights(own: Channels, chosen: np.ndarray, reduction: str) -> tuple[np.ndarray, np.ndarray]:
     """Of the outcome loss and of the selector's, on the `chosen` [E, 1] episodes. Both have the same sum."""
     outcome, shares = losses.token_weights(own.execution & chosen, reduction), own.shares * chosen
-    return outcome, shares * (outcome.sum() or 1.0) / (shares.sum() or 1.0)
+    outcome_sum, shares_sum = hosts.sum_replicas(np.array([outcome.sum(), shares.sum()]))
+    return outcome, shares * (outcome_sum or 1.0) / (shares_sum or 1.0)

@@ -19,8 +19,9 @@ _LINEAR_SLACK = 0.01  # RAGEN's, in units of the score.
 def _measure(episode: Trajectory, name: str) -> float:
     if name == "reward" or episode.error:
         return episode.total_reward
-    surprises = -episode.logprobs[episode.action_mask]  # Their mean estimates the entropy, without another pass.
-    return len(surprises) if name == "length" else float(surprises.sum()) / max(len(surprises), 1)
+    if name == "length":
+        return episode.num_action_tokens
+    return -episode.total_logprob / max(episode.num_action_tokens, 1)  # Estimates the entropy, without another pass.
 
 
 def group_scores(groups: Sequence[Sequence[Trajectory]], score: str) -> np.ndarray:

@@ -96,6 +96,38 @@ def test_every_algorithm_on_a_device_environment(tmp_path, changes, devices):
     assert_same_rewards(tmp_path / "ours", tmp_path / "alone")
 
 
+def counted(arguments, folder, devices=1):
+    """For each of two processes, what `counting.py` counts."""
+    files = [folder / f"counts-{index}" for index in range(2)]
+    cluster.run(arguments, [{"module": "tests.mesh.counting", "COUNTS": str(file)} for file in files], devices)
+    return [json.loads(file.read_text()) for file in files]
+
+
+@pytest.mark.parametrize("algorithm", ["es", "ppo"])
+def test_what_processes_send_does_not_grow_with_the_episodes(train, tmp_path, algorithm):
+    settings = {"algorithm": algorithm, "steps": 1, "traces": 0, "transcripts": 0, "collapse__every": 0}
+    settings |= {"env__args": {"horizon": 1}, "ppo__critic_warmup": 0}
+    sent, tokens = [], []
+    for length in (2, 40):
+        workdir = tmp_path / f"{length:02}"
+        sent.append(counted(train(workdir, **settings, sampling__max_new_tokens=length), tmp_path)[1]["sent"])
+        tokens.append(runs.metrics(workdir)[-1]["train/generated_tokens"])
+    assert tokens[1] > tokens[0] + 200 and abs(sent[1] - sent[0]) < 50
+
+
+def test_skills_and_traces_of_two_processes_are_those_of_one(train, tmp_path):
+    settings = {"algorithm": "grpo", "env__name": f"{runs.ENVS}:Reading", "steps": 2, "tasks_per_step": 5}
+    settings |= {"grpo__optimizer": "sgd", "grpo__learning_rate": 0.1, "grpo__group_size": 3, "grpo__max_draws": 2}
+    settings |= {"skillgate__weight": 0.5, "snr__top_k": 3, "snr__score": "entropy_mean"}
+    ours, alone = tmp_path / "ours", tmp_path / "alone"
+    cluster.run(train(ours, **settings))
+    assert runs.command(*train(alone, **settings)).returncode == 0
+    assert runs.metrics(ours)[-1]["skillgate/groups_without_signal"] < 1
+    assert_same_rewards(ours, alone)
+    for name in ("traces.jsonl", "reads.jsonl"):
+        assert jsonl.read(ours / name) and jsonl.read(ours / name) == jsonl.read(alone / name)
+
+
 def test_sigterm_to_one_process_stops_all_at_one_step_and_any_mesh_continues(train, alone, tmp_path):
     """In a bucket, where no process sees another's files but through the server."""
     bucket = buckets.create()

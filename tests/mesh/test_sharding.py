@@ -11,7 +11,7 @@ from jax._src import compiler
 
 import esopt
 from esopt.config import ESConfig
-from esopt.distributed.mesh import use
+from esopt.distributed.mesh import use, whole
 from esopt.experiments import algorithms, checkpoints, engines, starts
 from esopt.models import decoder, lanes, sharding
 from esopt.models.config import ModelConfig, SamplingConfig
@@ -19,7 +19,7 @@ from esopt.models.generation import Batch, Sampler
 from esopt.models.pretrained import Pretrained
 from esopt.population import NoisyPopulation
 from esopt.rl.algorithm import Clock
-from esopt.rl.gradients import objective
+from esopt.rl.gradients import balancing, objective
 from esopt.rl.seeds import Stream, stream_key
 from esopt.update import Updater
 from tests import runs, tiny
@@ -244,6 +244,17 @@ def test_the_update_compiles_for_hosts_that_are_not_there(model_folder):
         assert leaves and all(np.prod(leaf.sharding.shard_shape(leaf.shape)) == leaf.size / 8 for leaf in leaves)
     between_hosts, _ = traffic(compiled[0].as_text(), model=4)
     assert sum(between_hosts) >= sum(tensor.size for tensor in state.params.values()) / 8
+
+
+@pytest.mark.parametrize("counts", [(12, 0), (9, 2), (1, 14), (8, 7)])
+def test_uneven_replicas_share_the_backward_pass(counts):
+    places = np.arange(-(-max(counts) // 4) * 4).reshape(-1, 1, 4)
+    occupancy = (places < np.array(counts)[None, :, None]).reshape(-1, 8)
+    rows = np.arange(1, occupancy.size + 1).reshape(occupancy.shape) * occupancy
+    with use(1, jax.devices(), processes=2), whole():
+        batches = [{"ids": jax.device_put(batch, sharding.placement((sharding.member_axis(8),)))} for batch in rows]
+        ids = np.array([batch["ids"] for batch in balancing.compacted(batches, occupancy)])
+    assert len(ids) == 2 and ids[ids > 0].tolist() == rows[occupancy].tolist()
 
 
 def test_weights_are_read_shard_by_shard(model, monkeypatch):
