@@ -28,6 +28,11 @@ def make(config: Config, model: Pretrained) -> Algorithm:
     return GRPO(learner, config.grpo) if group == "grpo" else PPO(learner, model.architecture, config.ppo)
 
 
+def reference(algorithm: Algorithm) -> Params | None:
+    """The starting weights on the whole mesh, if the algorithm holds them. The first call loads them."""
+    return algorithm.learner.backward.reference if isinstance(algorithm, GRPO | PPO) else None
+
+
 def abstract_state(algorithm: Algorithm, params: Params) -> Any:
     """The shapes, types and shardings of `algorithm.init(params)`, from abstract `params`."""
     if isinstance(algorithm, GRPO | PPO):

@@ -1,14 +1,17 @@
 """What a run measures at an evaluation."""
 
 import math
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from esopt.experiments import engines
+from esopt.distributed import mesh
+from esopt.experiments import algorithms, engines
 from esopt.experiments.config import changes_weights
 from esopt.experiments.startup import Run
+from esopt.models import hosts
 from esopt.prompts.state import PromptLearner, PromptState
 from esopt.rl.trajectory import Trajectory
 
@@ -39,11 +42,21 @@ def _squares(tensor: jax.Array, start: jax.Array) -> jax.Array:
     return jnp.stack([jnp.square(tensor.astype(jnp.float32) - original).sum(), jnp.square(original).sum()])
 
 
+def _summed(pairs: Iterable[tuple[jax.Array, jax.Array]]) -> np.ndarray:
+    return sum((np.array(_squares(*pair), float) for pair in pairs), np.zeros(2))
+
+
 def _distance(run: Run) -> dict[str, float]:
-    """The L2 distance from the start, over all tensors. That is read from disk, one tensor at a time."""
+    """The L2 distance from the start, over all tensors."""
     if run.model is None or not changes_weights(run.config):
         return {}
-    params, start = run.state.params, run.model.weights
-    squares = (np.array(_squares(params[name], start.on_devices(name)), float) for name in start)
-    moved, norm = sum(squares, np.zeros(2)) if run.step else (0.0, 1.0)
+    params, stored = run.state.params, run.model.weights
+    if not run.step:
+        moved, norm = 0.0, 1.0
+    elif reference := algorithms.reference(run.algorithm):
+        with hosts.on_whole_mesh():
+            moved, norm = _summed((mesh.to_whole(params[name]), start) for name, start in reference.items())
+    else:  # No copy of the start is held, so each replica reads a share of it, one tensor at a time.
+        names = sorted(stored, key=lambda name: params[name].size)[mesh.replica_index() :: mesh.replicas()]
+        moved, norm = hosts.sum_replicas(_summed((params[name], stored.on_devices(name)) for name in names))
     return {"weights/distance": math.sqrt(moved), "weights/relative_distance": math.sqrt(moved / norm)}

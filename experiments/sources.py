@@ -78,4 +78,5 @@ def starting_params(config: Config, model: Pretrained) -> Params:
         )
     if not (saved := hosts.from_first(lambda: checkpoints.saved_steps(source.checkpoints))):
         raise UserError(f"The run in {source.path} has no checkpoint yet. Train it further.")
+    model.weights.release()
     return checkpoints.restore_params(source.checkpoints, saved[-1], model.abstract_params)

@@ -97,6 +97,9 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
         if config.eval_split == "eval":
             engines.warn_of_overlap(train_env, eval_env)
         model = find_model(config, workdir, stored)
+        if model:
+            _check_processes_agree(_what_shapes_loading(config, model))
+            model.weights.keep_on_devices()
         if model is None or config.algorithm in PROMPT_LEARNERS:
             algorithm: Algorithm = stack.enter_context(learners.open_learner(config, model, train_env))
         else:
@@ -104,7 +107,7 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
         train_engine = engines.build_engine(config, "train", train_env, model, algorithm.weight_copies)
         eval_engine = engines.build_engine(config, "eval", eval_env, model, algorithm.weight_copies)
         described = manifest.describe(config, model, train_engine.chunk_size)
-        _check_processes_agree(described)
+        _check_processes_agree(described["config"] | described["inputs"])
         if stored:
             resuming.check_inputs(workdir, stored, described)
 
@@ -136,8 +139,15 @@ def _record(
         workdir.keep_model_files(model.folder, with_start=model.config.name == SMALL)
 
 
-def _check_processes_agree(described: dict[str, Any]) -> None:
-    first, *others = (each["config"] | each["inputs"] for each in hosts.gather(described))
+def _what_shapes_loading(config: Config, model: Pretrained) -> dict[str, Any]:
+    """Processes load the weights together, so they must agree on this before the files' digests are known."""
+    settings = as_dict(config)
+    names = ("algorithm", "model.dtype", "mesh.model", "es.scale", "es.trainable", "trace2skill.es")
+    return {name: settings[name] for name in names} | {"model.name": model.weights.shapes}
+
+
+def _check_processes_agree(values: dict[str, Any]) -> None:
+    first, *others = hosts.gather(values)
     for index, other in enumerate(others, 1):
         if differing := [name for name in first if first[name] != other.get(name)]:
             raise UserError(
@@ -175,10 +185,12 @@ def _latest_state(
     config: Config, workdir: Workdir, model: Pretrained | None, algorithm: Algorithm
 ) -> tuple[int, Any, dict[str, float]]:
     steps = hosts.from_first(lambda: checkpoints.saved_steps(workdir.checkpoints))
+    algorithms.reference(algorithm)  # Now, while the starting weights are on the devices.
     if not steps:
         return 0, algorithm.init(sources.starting_params(config, model) if model else {}), {}
     logging.warning("Resuming %s from step %d.", workdir.path, steps[-1])
     if model and changes_weights(config):
+        model.weights.release()
         like = algorithms.abstract_state(algorithm, model.abstract_params)
         return steps[-1], *checkpoints.restore(workdir.checkpoints, steps[-1], like)
     state, metrics = checkpoints.restore(workdir.checkpoints, steps[-1], algorithm.init({}))

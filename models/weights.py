@@ -12,7 +12,8 @@ import jax.numpy as jnp  # Also teaches NumPy bfloat16, which safetensors relies
 import numpy as np
 import safetensors
 
-from esopt.models import decoder, hub, sharding
+from esopt.distributed import mesh
+from esopt.models import decoder, hosts, hub, sharding
 from esopt.models.architecture import Architecture
 from esopt.models.errors import UserError, check_for_outage
 
@@ -61,8 +62,13 @@ def _files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(index["weight_map"].values()))]
 
 
+@functools.partial(jax.jit, static_argnames="axes")
+def _copy(tensor: jax.Array, axes: sharding.Axes) -> jax.Array:
+    return sharding.constrain(jnp.copy(tensor), axes)
+
+
 class StoredWeights(Mapping[str, np.ndarray]):
-    """The tensors on disk, checked against the architecture. Each lookup reads one, in `dtype`."""
+    """The tensors on disk, checked against the architecture. A lookup gives one as a NumPy array, in `dtype`."""
 
     def __init__(self, folder: Path, architecture: Architecture, dtype: str) -> None:
         self._dtype = jnp.dtype(dtype)
@@ -80,12 +86,9 @@ class StoredWeights(Mapping[str, np.ndarray]):
                         self._stored[name] = StoredTensor(path, key)
         if missing := [name for name in self.shapes if name not in self._stored]:
             raise UserError(f"The weights in {folder} lack {missing[0]}. Download or copy the model again.")
-        spare_head = architecture.tied_embeddings and _HEAD in self._stored
-        if spare_head and not np.array_equal(self[_HEAD], self[_EMBEDDING]):
-            raise UserError(
-                f"{folder} has an {_HEAD} of its own, yet its config.json ties it to the embedding. "
-                "Set tie_word_embeddings to false there."
-            )
+        self._has_spare_head = architecture.tied_embeddings and _HEAD in self._stored
+        self._keeping = False
+        self._kept: decoder.Params = {}
 
     def _check(self, name: str, tensor: Any, path: Path) -> None:
         expected = self.shapes.get(name) or (self.shapes[_EMBEDDING] if name == _HEAD else None)
@@ -97,8 +100,19 @@ class StoredWeights(Mapping[str, np.ndarray]):
                 "Use the weights and config of one causal language model."
             )
 
+    def _read(self, name: str, slices: tuple[slice, ...] | None = None) -> np.ndarray:
+        part = self._stored[name].read(slices).astype(self._dtype, copy=False)
+        if name == _EMBEDDING and self._has_spare_head and not np.array_equal(part, self._read(_HEAD, slices)):
+            raise UserError(
+                f"{self._stored[_HEAD].path.parent} has an {_HEAD} of its own, yet its config.json ties it to the "
+                "embedding. Set tie_word_embeddings to false there."
+            )
+        return part
+
     def __getitem__(self, name: str) -> np.ndarray:
-        return self._stored[name].read().astype(self._dtype, copy=False)
+        if not self._keeping:
+            return self._read(name)
+        return np.asarray(_copy(self._kept_params()[name], ()))  # Of a copy, since an array holds on to its host value.
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.shapes)
@@ -106,19 +120,53 @@ class StoredWeights(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self.shapes)
 
-    def load(self, rule: sharding.Rule = sharding.weight_axes) -> decoder.Params:
-        return {name: self.on_devices(name, rule) for name in self}
+    def keep_on_devices(self) -> None:
+        """Makes the fingerprint, ES's scales, the KL reference and `load` share one reading of the files.
+
+        Their first use loads this process's shards, and the others are served from the devices, until `load` hands the
+        arrays over or `release` drops them. Meanwhile all processes must make the same lookups.
+        """
+        self._keeping = True
+
+    def release(self) -> None:
+        self._keeping, self._kept = False, {}
+
+    def _kept_params(self) -> decoder.Params:
+        if not self._kept:
+            self._kept = {name: self.on_devices(name) for name in self}
+            hosts.gather(None)  # If a process found its shards damaged, the others hear of it before a collective.
+        return self._kept
+
+    def load(self) -> decoder.Params:
+        """On this replica's devices."""
+        params = self._kept or {name: self.on_devices(name) for name in self}
+        self.release()
+        return params
+
+    def load_spread(self) -> decoder.Params:
+        """Sharded over all devices of the whole mesh."""
+        if not self._keeping:
+            with mesh.whole():
+                return {name: self.on_devices(name, sharding.spread_axes) for name in self}
+        kept = mesh.to_whole(self._kept_params())
+        with hosts.on_whole_mesh():
+            return {
+                name: _copy(tensor, sharding.spread_axes(name, tensor.shape)).block_until_ready()
+                for name, tensor in kept.items()
+            }
 
     def on_devices(self, name: str, rule: sharding.Rule = sharding.weight_axes) -> jax.Array:
-        """A process reads only the shards of its own devices."""
+        """From the files. A process reads only the shards of its own devices, and each of them once."""
+        shards: dict[str, np.ndarray] = {}  # By the text of their slices, which Python 3.11 cannot hash.
 
         def read(slices: tuple[slice, ...]) -> np.ndarray:
-            shard = self._stored[name].read(slices).astype(self._dtype, copy=False)
-            if not np.isfinite(shard).all():
-                raise UserError(
-                    f"{name} in {self._stored[name].path} holds NaN or infinity. Use an undamaged checkpoint."
-                )
-            return shard
+            if (key := str(slices)) not in shards:
+                shards[key] = self._read(name, slices)
+                if not np.isfinite(shards[key]).all():
+                    raise UserError(
+                        f"{name} in {self._stored[name].path} holds NaN or infinity. Use an undamaged checkpoint."
+                    )
+            return shards[key]
 
         return sharding.put_weight(name, self.shapes[name], read, rule)
 

@@ -45,10 +45,7 @@ class Backward:
     @functools.cached_property
     def reference(self) -> Params | None:
         """Sharded over all devices. It is read from the base model, so that checkpoints need not hold it."""
-        if not self.config.kl_weight:
-            return None
-        with mesh.whole():
-            return self.model.weights.load(sharding.spread_axes)
+        return self.model.weights.load_spread() if self.config.kl_weight else None
 
     def totals(
         self, parts: Parts, lesson: Lesson, credit: Credit, groups: np.ndarray, previews: Sequence[list[cope.Preview]]

@@ -8,9 +8,12 @@ import time
 
 import psutil
 import pytest
+import safetensors.numpy
 
+from esopt import noise
+from esopt.config import ESConfig
 from esopt.experiments import checkpoints, jsonl, storage
-from tests import buckets, runs
+from tests import buckets, runs, tiny
 from tests.mesh import cluster
 from tests.prompts.server import Server
 from tests.runs import task_of
@@ -113,6 +116,29 @@ def test_what_processes_send_does_not_grow_with_the_episodes(train, tmp_path, al
         sent.append(counted(train(workdir, **settings, sampling__max_new_tokens=length), tmp_path)[1]["sent"])
         tokens.append(runs.metrics(workdir)[-1]["train/generated_tokens"])
     assert tokens[1] > tokens[0] + 200 and abs(sent[1] - sent[0]) < 50
+
+
+@pytest.mark.parametrize(("algorithm", "devices", "shards"), [("grpo", 2, 1), ("es", 1, 2)])
+def test_a_process_reads_its_part_of_the_weights_once(train, model, workdir, tmp_path, algorithm, devices, shards):
+    settings = {"algorithm": algorithm, "steps": 1, "mesh__model": shards, "collapse__every": 0}
+    part = sum(tensor.nbytes // (shards if tensor.ndim == 2 else 1) for tensor in model.weights.values())
+    readings = 1 + (algorithm == "es")  # ES holds no reference, so weights/distance reads the start again.
+    counts = counted(train(workdir, **settings), tmp_path, devices)
+    assert [each["read"] for each in counts] == [readings * part] * 2
+    stored = json.loads((workdir / "config.json").read_text())
+    assert stored["inputs"]["model.name"]["weights"] == model.weights.fingerprint
+    if algorithm == "es":
+        scales = noise.tensor_scales(model.weights, ESConfig(trainable=SIX_STEPS["es__trainable"]))
+        assert jsonl.read(workdir / "history.jsonl")[0]["scales"] == scales
+
+
+def test_damage_that_one_process_reads_is_one_message(train, model_folder, workdir, tmp_path):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    tensors = tiny.read_tensors(folder)
+    tensors["model.embed_tokens.weight"][-1, -1] = float("nan")
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    first, second = cluster.run(train(workdir, model__name=str(folder), mesh__model=2), status=1)
+    assert "holds NaN" in first.stderr and "esopt:" not in second.stderr and not workdir.exists()
 
 
 def test_skills_and_traces_of_two_processes_are_those_of_one(train, tmp_path):

@@ -82,7 +82,7 @@ def test_the_kl_term_pulls_toward_the_start(make):
 
 def test_no_reference_is_loaded_at_a_weight_of_0(make, monkeypatch):
     stepper = make("dr_grpo")
-    monkeypatch.setattr(StoredWeights, "load", None)
+    monkeypatch.setattr(StoredWeights, "load_spread", None)
     assert stepper.step().metrics["pg/grad_norm"] > 0
 
 
