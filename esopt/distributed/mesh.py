@@ -92,7 +92,10 @@ def on_local_devices() -> contextlib.AbstractContextManager[None]:
 
 def current() -> Layout:
     """Outside `use`, this process's first device."""
-    return _layout.get() or _arrange(jax.local_devices()[:1], 1, 1)
+    if layout := _layout.get():
+        return layout
+    alone = Mesh(np.array([jax.local_devices()[:1]]), (POPULATION, MODEL))
+    return Layout(alone, alone, (jax.process_index(),), 0)
 
 
 def whole() -> contextlib.AbstractContextManager[None]:

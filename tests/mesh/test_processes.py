@@ -56,7 +56,8 @@ def saved(workdir):
 def assert_same_rewards(workdir, reference):
     for ours, theirs in zip(runs.metrics(workdir), runs.metrics(reference), strict=True):
         assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
-    assert jsonl.read(workdir / "episodes.jsonl") == jsonl.read(reference / "episodes.jsonl")
+    for name in ("episodes.jsonl", "traces.jsonl", "reads.jsonl"):
+        assert jsonl.read(workdir / name) == jsonl.read(reference / name)
     runs.assert_close_weights(workdir, reference)
 
 
@@ -97,6 +98,11 @@ def test_every_algorithm_on_a_device_environment(tmp_path, changes, devices):
     assert runs.command(*train("alone", **changes | {"mesh__model": 1})).returncode == 0
     assert runs.metrics(tmp_path / "ours")[-1]["weights/distance"] > 1e-3
     assert_same_rewards(tmp_path / "ours", tmp_path / "alone")
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_replica_plays_on_the_buffers_of_the_whole_mesh(devices):
+    cluster.run([], [{"module": "tests.mesh.views"}] * 2, devices)
 
 
 def counted(arguments, folder, devices=1):
@@ -141,17 +147,16 @@ def test_damage_that_one_process_reads_is_one_message(train, model_folder, workd
     assert "holds NaN" in first.stderr and "esopt:" not in second.stderr and not workdir.exists()
 
 
-def test_skills_and_traces_of_two_processes_are_those_of_one(train, tmp_path):
-    settings = {"algorithm": "grpo", "env__name": f"{runs.ENVS}:Reading", "steps": 2, "tasks_per_step": 5}
-    settings |= {"grpo__optimizer": "sgd", "grpo__learning_rate": 0.1, "grpo__group_size": 3, "grpo__max_draws": 2}
-    settings |= {"skillgate__weight": 0.5, "snr__top_k": 3, "snr__score": "entropy_mean"}
+def test_skillgate_on_two_processes_is_that_of_one(tmp_path):
+    settings = {"algorithm": "grpo", "steps": 2, "tasks_per_step": 5, "eval_tasks": 8, "budget.amount": None}
+    settings |= {"budget.evaluations": 0, "small.clean_steps": 100, "small.flawed_steps": 100, "collapse.every": 0}
+    settings |= {"grpo.optimizer": "sgd", "grpo.learning_rate": 0.1, "grpo.max_draws": 2, "grpo.micro_batch_tokens": 1}
+    settings |= {"skillgate.weight": 0.5, "snr.top_k": 3, "snr.score": "entropy_mean"}
     ours, alone = tmp_path / "ours", tmp_path / "alone"
-    cluster.run(train(ours, **settings))
-    assert runs.command(*train(alone, **settings)).returncode == 0
-    assert runs.metrics(ours)[-1]["skillgate/groups_without_signal"] < 1
+    assert runs.command("train", f"--workdir={alone}", *runs.as_flags("skills", settings)).returncode == 0
+    cluster.run(["train", f"--workdir={ours}", *runs.as_flags("skills", settings)])
+    assert runs.metrics(ours)[-1]["skillgate/groups_without_signal"] < 1 and jsonl.read(ours / "reads.jsonl")
     assert_same_rewards(ours, alone)
-    for name in ("traces.jsonl", "reads.jsonl"):
-        assert jsonl.read(ours / name) and jsonl.read(ours / name) == jsonl.read(alone / name)
 
 
 def test_sigterm_to_one_process_stops_all_at_one_step_and_any_mesh_continues(train, alone, tmp_path):
@@ -168,7 +173,7 @@ def test_sigterm_to_one_process_stops_all_at_one_step_and_any_mesh_continues(tra
 
 
 def test_state_that_is_spread_over_processes_resumes_exactly_and_on_one_device(train, tmp_path):
-    settings = {"algorithm": "grpo", "steps": 3, "model__dtype": "bfloat16", "mesh__model": 2, "collapse__every": 0}
+    settings = {"algorithm": "grpo", "steps": 2, "model__dtype": "bfloat16", "mesh__model": 2, "collapse__every": 0}
     settings |= {"env__args": {"horizon": 1}, "eval_every": 0}
     unbroken, resumed, moved = (tmp_path / name for name in ("unbroken", "resumed", "moved"))
     cluster.run(train(unbroken, **settings), devices=2)
@@ -178,7 +183,7 @@ def test_state_that_is_spread_over_processes_resumes_exactly_and_on_one_device(t
     cluster.run(train(resumed, **settings), devices=2)
     runs.assert_same_run(resumed, unbroken)
     assert runs.command(*train(moved, **settings | {"mesh__model": 1})).returncode == 0
-    assert saved(moved)[-1] == 3 and runs.metrics(moved)[:2] == runs.metrics(unbroken)[:2]
+    assert saved(moved)[-1] == 2 and runs.metrics(moved)[:2] == runs.metrics(unbroken)[:2]
 
 
 def test_a_process_with_nothing_to_play_heeds_sigterm(workdir):
