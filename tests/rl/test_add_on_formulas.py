@@ -3,14 +3,14 @@
 Quoted numbers are outputs of DeepExperience/SkillGate at 69366aa and of mll-lab-nu/RAGEN at 20daedc.
 """
 
+import dataclasses
 import itertools
 import math
-import types
 
 import numpy as np
 import pytest
 
-from esopt.rl import skill_audit
+from esopt.rl import skill_audit, trajectory
 from esopt.rl.collapse import proxies
 from esopt.rl.gradients import skillgate, snr
 from esopt.rl.gradients.add_ons import SNRConfig
@@ -109,14 +109,15 @@ def test_without_a_signal_the_filter_keeps_nothing():
 def test_scores_and_scales():
     def episode(reward, *logprobs):
         logprobs = np.array([0, *logprobs])
-        return types.SimpleNamespace(
-            total_reward=reward, error=math.isnan(reward), logprobs=logprobs, action_mask=logprobs < 0
-        )
+        played = trajectory.single_turn(0, "", "", reward, None)
+        error = "excluded" if math.isnan(reward) else None
+        return dataclasses.replace(played, error=error, logprobs=logprobs, action_mask=logprobs < 0)
 
     group = [episode(1, -1, -3), episode(3, -4), episode(math.nan, -9)]
     expected = {"reward_std": 2**0.5, "reward_mean": 2, "entropy_mean": 3, "entropy_std": 2**0.5, "length": 1.5}
     for score, value in expected.items():
         assert snr.group_scores([group, group[2:] * 3], score) == pytest.approx([value, 0])
+        assert snr.group_scores([[each.for_other_replicas() for each in group]], score) == pytest.approx([value])
     scores = np.array([2.0, 1, 0, 0])
     for scaling, value in {"none": 1, "linear": 0.25, "sqrt": 0.5, "soft": scores / 2}.items():
         np.testing.assert_allclose(snr.scales(scores, scores > 1, scaling), value, rtol=1e-5)

@@ -42,7 +42,7 @@ def device_episode(observations, actions=(1, 2, 3, 4, 5), success=True):
     tokens, tags = tagged.reshape(-1, 2).T
     places = np.arange(len(tokens))
     parts = {"tokens": tokens, "tags": tags[:, None], "positions": places, "turns": places // 3}
-    return types.SimpleNamespace(**parts, action_mask=places % 3 == 2, success=success, error=None)
+    return types.SimpleNamespace(**parts, action_mask=places % 3 == 2, success=success, error=None, foreign=None)
 
 
 def losses(architecture, params, rows):
