@@ -37,6 +37,8 @@ def _is_outage(error: BaseException) -> bool:
         return status >= 500 or status in (408, 429)
     if isinstance(error, OSError) and error.errno:
         return error.errno in _PASSING_ERRNOS
+    if "Timeout" in type(error).__name__:  # Each HTTP client has types of its own.
+        return True
     text = str(error)
     return bool(_PASSING_STATUS.match(text)) or any(os.strerror(number) in text for number in _PASSING_ERRNOS)
 
