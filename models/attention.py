@@ -98,7 +98,7 @@ def _store(cache: KeyValues, keys: jax.Array, values: jax.Array, positions: Posi
 
 def _attend(architecture: Architecture, queries: jax.Array, cache: KeyValues, positions: Positions) -> jax.Array:
     """queries [P, B, T, K * G, H] -> the same shape."""
-    (*tokens, _, width), copies = queries.shape, _head_copies(architecture)
+    (*tokens, _, width), copies = queries.shape, cache.keys.shape[2] // architecture.kv_heads
     grouped = (queries * width**-0.5).astype(cache.keys.dtype).reshape(*tokens, architecture.kv_heads, -1, width)
     group = grouped.shape[4]
     # The copies of a key head divide its queries, padded to a multiple of their number.
@@ -108,7 +108,7 @@ def _attend(architecture: Architecture, queries: jax.Array, cache: KeyValues, po
     flat = by_head.reshape(*by_head.shape[:3], -1, width)
     bounds = (jnp.where(positions.valid, positions.slot + 1, 0), *positions.gap)
     mask = Mask(*(jnp.repeat(bound, by_head.shape[4], axis=-1)[..., None] for bound in bounds))
-    if fused.is_chosen(architecture.attention):
+    if fused.is_chosen(architecture.attention, cache.keys.dtype):
         mixed = fused.attend(flat, mask, *cache, positions.rows)
     elif positions.needs_gradient:
         mixed = plain_attention.attend(flat, mask, *cache)
@@ -117,16 +117,13 @@ def _attend(architecture: Architecture, queries: jax.Array, cache: KeyValues, po
     return mixed.reshape(by_head.shape).swapaxes(2, 3).reshape(grouped.shape)[..., :group, :].reshape(queries.shape)
 
 
-def _head_copies(architecture: Architecture) -> int:
-    """A kernel needs whole heads, so key heads are repeated until the model axis divides them."""
-    devices = sharding.shards(sharding.MODEL)
-    return devices // math.gcd(devices, architecture.kv_heads) if fused.is_chosen(architecture.attention) else 1
-
-
 def empty_key_values(architecture: Architecture, rows: tuple[int, int], slots: int, dtype: DTypeLike) -> KeyValues:
-    if fused.is_chosen(architecture.attention):
+    heads = architecture.kv_heads
+    if fused.is_chosen(architecture.attention, dtype):
         _, slots, _ = fused.kernels().padded_shape(1, slots, architecture.head_width)  # Or every call would pad it.
-    shape = (*rows, architecture.kv_heads * _head_copies(architecture), slots, architecture.head_width)
+        # A kernel needs whole heads, so key heads are repeated until the model axis divides them.
+        heads = math.lcm(heads, sharding.shards(sharding.MODEL))
+    shape = (*rows, heads, slots, architecture.head_width)
     return KeyValues(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)).sharded()
 
 
@@ -147,7 +144,8 @@ class Attention(nn.Module):
         if arch.qk_norm:
             queries = RMSNorm(arch.norm_eps, arch.zero_centred_norms, name="q_norm")(queries)
             keys = RMSNorm(arch.norm_eps, arch.zero_centred_norms, name="k_norm")(keys)
-        keys, values = (jnp.repeat(new, _head_copies(arch), axis=3) for new in (_rotate(keys, positions), values))
+        copies = cache.keys.shape[2] // arch.kv_heads
+        keys, values = (jnp.repeat(new, copies, axis=3) for new in (_rotate(keys, positions), values))
         cache = _store(cache, keys, values, positions)
         mixed = _attend(arch, _rotate(queries, positions), cache, positions)
         if gate:

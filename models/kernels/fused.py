@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from esopt.core import target
 from esopt.models import sharding
@@ -17,25 +18,31 @@ from esopt.models.errors import UserError
 from esopt.models.kernels.tiles import Mask, Queries
 
 
-def is_chosen(setting: str) -> bool:
-    """For a value of `model.attention`."""
-    if setting == "fused" and (obstacle := _obstacle()):
+def is_chosen(setting: str, dtype: DTypeLike) -> bool:
+    """For a value of `model.attention`, and the type of the cache."""
+    if setting == "fused" and (obstacle := _obstacle(dtype)):
         raise UserError(f"model.attention=fused needs {obstacle}. Or set --config.model.attention=plain.")
-    return setting == "fused" or (setting == "auto" and not target.current().is_cpu and not _obstacle())
+    return setting == "fused" or (setting == "auto" and not target.current().is_cpu and not _obstacle(dtype))
 
 
-def _obstacle() -> str | None:
+def _obstacle(dtype: DTypeLike) -> str | None:
     platform, compute_capability = target.current()
     if platform == "gpu" and compute_capability < 8:
         return "an NVIDIA GPU from Ampere on, or a TPU"
-    if platform == "gpu" and not importlib.util.find_spec("jax.experimental.pallas.triton"):
-        return 'Pallas for Triton, which JAX 0.12 has dropped. Run: pip install "jax[cuda13]<0.12"'
+    if platform == "gpu" and not _has_triton() and jnp.dtype(dtype) != jnp.bfloat16:
+        return "--config.model.dtype=bfloat16 on a GPU, or else a JAX before 0.12.2"
     return None
 
 
+def _has_triton() -> bool:
+    """JAX 0.12.2 has dropped Pallas for Triton."""
+    return importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+
+
 def kernels() -> ModuleType:
-    """A CPU interprets those of the GPU. Imported on first use, since Pallas takes a second to import."""
-    return importlib.import_module(f"{__package__}.{'tpu' if target.current().platform == 'tpu' else 'triton'}")
+    """A CPU interprets those for Triton, on any JAX. Imported on first use, since Pallas takes a second to import."""
+    names = {"tpu": "tpu", "gpu": "triton" if _has_triton() else "mosaic_gpu"}
+    return importlib.import_module(f"{__package__}.{names.get(target.current().platform, 'triton')}")
 
 
 @jax.custom_vjp
@@ -71,6 +78,7 @@ def _attend_on_device(
         growth = [(0, size - own) for size, own in zip(sizes, array.shape[-2:], strict=True)]
         return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + growth)
 
+    mask = mask._replace(stop=jnp.minimum(mask.stop, slots))  # Kernels check no bounds, of slots or of rows.
     arguments = (
         flat(queries, padded_count, padded_width),
         jax.tree.map(lambda bound: flat(bound, padded_count, 1), mask),
@@ -80,7 +88,8 @@ def _attend_on_device(
     if rows is None:
         outputs = _attend_to_own_rows(*arguments)
     else:
-        outputs, _ = kernels().forward(*arguments, (rows + cache_rows * jnp.arange(members)[:, None]).ravel())
+        rows = jnp.clip(rows, 0, cache_rows - 1) + cache_rows * jnp.arange(members)[:, None]
+        outputs, _ = kernels().forward(*arguments, rows.ravel())
     return outputs[..., :count, :width].reshape(queries.shape)
 
 

@@ -1,4 +1,4 @@
-"""FlashAttention-2 (arXiv 2307.08691) on one tile of Q queries and S keys. The kernels of all platforms loop over it.
+"""FlashAttention-2 (arXiv 2307.08691) on one tile of Q queries and S keys. The kernels loop over it.
 
 JAX's own attention kernels cannot read rows of a cache that are chosen at run time, each to its own length, nor hide a
 range of slots from each query. Scores are kept in base 2, whose exponential is one instruction. H is the head width.
@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-_LOG2_E = math.log2(math.e)
-_MASKED = -1e30  # Finite, so that a query with no visible key so far gets no NaN.
+LOG2_E = math.log2(math.e)
+MASKED = -1e30  # Finite, so that a query with no visible key so far gets no NaN.
 
 
 class Mask(NamedTuple):
@@ -38,12 +38,12 @@ class Softmax(NamedTuple):
     @classmethod
     def empty(cls, queries: int, width: int) -> "Softmax":
         column = jnp.zeros((queries, 1), jnp.float32)
-        return cls(column + _MASKED, column, jnp.zeros((queries, width), jnp.float32))
+        return cls(column + MASKED, column, jnp.zeros((queries, width), jnp.float32))
 
     def finish(self) -> tuple[jax.Array, jax.Array]:
         """The outputs [Q, H] and the log-sum-exp [Q, 1]. With no key at all, zeros and a huge negative number."""
         mass = jnp.maximum(self.mass, 1.0)  # The peak's own weight is 1.
-        return self.mixed / mass, self.peak + jnp.log(mass) * _LOG2_E
+        return self.mixed / mass, self.peak + jnp.log(mass) * LOG2_E
 
 
 class Queries(NamedTuple):
@@ -58,14 +58,14 @@ class Queries(NamedTuple):
 
 def _dot(left: jax.Array, right: jax.Array, axes: tuple[int, int]) -> jax.Array:
     """Sums over these `axes` of the two, in the type of `right` and into float32."""
-    precision = jax.lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
+    precision = jax.lax.Precision.HIGHEST if right.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
     contracted = (((axes[0],), (axes[1],)), ((), ()))
     return jax.lax.dot_general(left.astype(right.dtype), right, contracted, precision, jnp.float32)
 
 
 def _scores(queries: jax.Array, mask: Mask, keys: jax.Array, first_slot: jax.Array) -> jax.Array:
     slots = first_slot + jax.lax.broadcasted_iota(jnp.int32, (1, len(keys)), 1)
-    return jnp.where(mask.visible(slots), _dot(queries, keys, (1, 1)) * _LOG2_E, _MASKED)
+    return jnp.where(mask.visible(slots), _dot(queries, keys, (1, 1)) * LOG2_E, MASKED)
 
 
 def attend(

@@ -18,6 +18,7 @@ from esopt.models.kernels import tiles
 from esopt.models.kernels.tiles import Mask, Queries, Softmax
 
 _TILE = 512
+_ROW_BYTES = 512  # Wider rows get half the tile, since a kernel may use only 16 MB of vector memory on a v4 or v5e.
 
 Place = Callable[..., tuple[Any, Any]]  # From a grid step and the prefetched scalars, an array's row and tile.
 
@@ -28,19 +29,20 @@ def padded_shape(queries: int, slots: int, width: int) -> tuple[int, int, int]:
 
 
 def _tile(array: jax.Array) -> int:
-    rows = array.shape[-2]
-    return rows if rows < 128 else math.gcd(rows, _TILE)
+    rows, is_wide = array.shape[-2], array.shape[-1] * array.dtype.itemsize > _ROW_BYTES
+    return rows if rows < 128 else math.gcd(rows, _TILE // 2 if is_wide else _TILE)
 
 
 def _blocks(tree: Any, place: Place) -> Any:
     """For arrays [., K, rows, .] and [., rows, 1] on a grid of (sequence, head, own tile, other tile)."""
+    tile_rows = _tile(jax.tree.leaves(tree)[0])
 
     def spec(array: jax.Array) -> pl.BlockSpec:
         def index(sequence: Any, head: Any, *rest: Any) -> tuple[Any, ...]:
             row, tile = place(sequence, *rest)
             return (row, head, tile, 0) if array.ndim == 4 else (row, tile, 0)
 
-        return pl.BlockSpec((*[None] * (array.ndim - 2), _tile(array), array.shape[-1]), index)
+        return pl.BlockSpec((*[None] * (array.ndim - 2), tile_rows, array.shape[-1]), index)
 
     return jax.tree.map(spec, tree)
 

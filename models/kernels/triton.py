@@ -5,6 +5,7 @@ Axes: N sequences, M rows of the cache, K key heads, Q queries of a key head, S 
 
 import functools
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -12,11 +13,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from esopt.core import target
-from esopt.models.kernels import tiles
+from esopt.models.kernels import splits, tiles
 from esopt.models.kernels.tiles import Mask, Queries, Softmax
-
-_BUSY_PROGRAMS = 512  # About four for each multiprocessor of an H100.
-_SLOTS_OF_A_SPLIT = (256, 4096)  # The fewest and the most, in a full cache.
 
 
 def padded_shape(queries: int, slots: int, width: int) -> tuple[int, int, int]:
@@ -25,16 +23,18 @@ def padded_shape(queries: int, slots: int, width: int) -> tuple[int, int, int]:
     return pl.cdiv(queries, tile) * tile, pl.cdiv(slots, 64) * 64, max(pl.next_power_of_2(width), 16)
 
 
-def _tile(array: jax.Array, kilobytes: int) -> int:
+def _tile(array: jax.Array, kilobytes: int, most: int = 128) -> int:
     """The most rows of `array` [..., rows, H] that divide it and fit in so much shared memory."""
-    return math.gcd(array.shape[-2], 128, max(kilobytes * 1024 // (array.shape[-1] * array.dtype.itemsize), 16))
+    return math.gcd(array.shape[-2], most, max(kilobytes * 1024 // (array.shape[-1] * array.dtype.itemsize), 16))
 
 
 def _call(kernel: Any, warps: int, **arguments: Any) -> Any:
     if target.current().is_cpu:
         return pl.pallas_call(kernel, interpret=True, **arguments)
-    from jax.experimental.pallas import triton  # JAX 0.12 has none, but can still interpret the kernels.
+    from jax.experimental.pallas import triton  # JAX 0.12.2 has none, but can still interpret the kernels.
 
+    # Users need not act on this, since mosaic_gpu.py takes over. It is raised later, when the program is lowered.
+    warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated", DeprecationWarning)
     return pl.pallas_call(kernel, compiler_params=triton.CompilerParams(num_warps=warps, num_stages=2), **arguments)
 
 
@@ -58,19 +58,13 @@ def _whole(tree: Any) -> Any:
     return jax.tree.map(lambda _: pl.no_block_spec, tree)
 
 
-def _splits(programs: int, slots: int) -> int:
-    """In decoding, several programs share a row's keys, or a few long rows would leave most of the GPU idle."""
-    fewest, most = _SLOTS_OF_A_SPLIT
-    return 1 if target.current().is_cpu else max(min(_BUSY_PROGRAMS // programs, slots // fewest), slots // most, 1)
-
-
 def forward(
     queries: jax.Array, mask: Mask, keys: jax.Array, values: jax.Array, rows: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """Outputs [N, K, Q, H] and their log-sum-exp [N, K, Q, 1]. Sequence n reads the cache's row `rows[n]`, or n."""
     sequences, heads, count, width = queries.shape
     query_tile, key_tile = _tile(queries, 32), _tile(keys, 16)
-    splits = _splits(sequences * heads, keys.shape[2]) if count == query_tile else 1
+    split_count = splits.count(queries, query_tile, keys.shape[2])
 
     def kernel(queries: Any, mask: Any, keys: Any, values: Any, rows: Any, outputs: Any, log_sums: Any) -> None:
         head, row = pl.program_id(1), pl.program_id(2) if rows is None else rows[pl.program_id(2)]
@@ -80,41 +74,30 @@ def forward(
             slots = (row, head, pl.ds(index * key_tile, key_tile), slice(None))
             return tiles.attend(so_far, queries, mask, keys[slots], values[slots], index * key_tile)
 
-        first, stop = 0, pl.cdiv(mask.stop.max(), key_tile)
-        if splits > 1:
-            share = pl.cdiv(stop, splits)
-            first = pl.program_id(0) * share
-            stop = jnp.minimum(first + share, stop)
+        first, stop = jnp.int32(0), pl.cdiv(mask.stop.max(), key_tile)
+        if split_count > 1:
+            first, stop = splits.key_tiles(pl.program_id(0), split_count, stop)
         output, log_sums[...] = jax.lax.fori_loop(first, stop, add_tile, Softmax.empty(query_tile, width)).finish()
         outputs[...] = output.astype(outputs.dtype)
 
-    results = (
-        jax.ShapeDtypeStruct((sequences, heads, splits * count, width), jnp.float32 if splits > 1 else queries.dtype),
-        jax.ShapeDtypeStruct((sequences, heads, splits * count, 1), jnp.float32),
-    )
+    results = splits.partial_results(queries, split_count)
     outputs, log_sums = _call(
         kernel,
         warps=8 if query_tile * width >= 128 * 128 else 4,
         name="attention",
-        grid=(splits * count // query_tile, heads, sequences),
-        in_specs=[*_blocks((queries, mask), None if splits > 1 else query_tile), *_whole((keys, values, rows))],
+        grid=(split_count * count // query_tile, heads, sequences),
+        in_specs=[*_blocks((queries, mask), None if split_count > 1 else query_tile), *_whole((keys, values, rows))],
         out_specs=_blocks(results, query_tile),
         out_shape=results,
     )(queries, mask, keys, values, rows)
-    if splits == 1:
-        return outputs, log_sums
-    outputs, log_sums = (part.reshape(sequences, heads, splits, count, -1) for part in (outputs, log_sums))
-    peak = log_sums.max(axis=2)
-    weights = jnp.exp2(log_sums - peak[:, :, None])
-    mass = weights.sum(axis=2)
-    return ((weights * outputs).sum(axis=2) / mass).astype(queries.dtype), peak + jnp.log2(mass)
+    return splits.merge(queries, outputs, log_sums)
 
 
 def backward(by_query: Queries, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The gradients of the queries, keys and values. Two kernels need no atomic sums, so that results repeat."""
     queries = by_query.queries
     sequences, heads, count, width = queries.shape
-    query_tile, key_tile = _tile(queries, 16), _tile(keys, 16)
+    query_tile, key_tile = _tile(queries, 16, 64), _tile(keys, 16, 64)  # Scores pass through shared memory too.
     key_tiles = keys.shape[2] // key_tile
     call = functools.partial(_call, warps=8 if width >= 128 else 4)
 

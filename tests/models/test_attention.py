@@ -1,14 +1,17 @@
 """The kernels, interpreted, and plain attention in blocks, against one dense softmax."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from esopt.core import target
 from esopt.models import plain_attention
 from esopt.models.errors import UserError
-from esopt.models.kernels import fused, tpu, triton
+from esopt.models.kernels import fused, mosaic_gpu, splits, tpu, triton
 from esopt.models.kernels.tiles import Mask
 
 TOLERANCE = {"float32": 2e-5, "bfloat16": 4e-2}
@@ -66,16 +69,78 @@ def test_kernels_and_their_gradients(kernels, queries, slots, width, dtype, gaps
     assert_equal_with_gradients(lambda *given: fused.attend(*given, None), arguments, dtype)
 
 
-@pytest.mark.parametrize(("queries", "splits"), [(4, 1), (4, 3), (200, 1)])
-def test_a_lane_reads_its_own_row_and_no_tile_past_its_length(kernels, monkeypatch, queries, splits):
-    monkeypatch.setattr(triton, "_splits", lambda *_: splits)
-    queries, mask, keys, values = inputs(queries, 640, 16, "float32", lanes=3, rows=4)
+@pytest.mark.parametrize(("queries", "parts"), [(4, 1), (4, 3), (200, 1)])
+def test_a_lane_reads_its_own_row_and_no_tile_past_its_length(kernels, monkeypatch, queries, parts):
+    monkeypatch.setattr(splits, "count", lambda *_: parts)
+    assert_lanes_read_their_rows(queries, 16, "float32")
+
+
+def assert_lanes_read_their_rows(queries, width, dtype):
+    queries, mask, keys, values = inputs(queries, 640, width, dtype, lanes=3, rows=4)
     rows = np.array([[3, 0, 0], [1, 2, 0]])
     slow = dense(queries, mask, *(np.take_along_axis(held, rows[..., None, None, None], 1) for held in (keys, values)))
     values = values.at[0, 3, :, 128:].set(np.nan).at[0, 1:3].set(np.nan)
     ours = jax.jit(lambda: fused.attend(queries, mask, keys, values, jnp.asarray(rows)))()
     assert np.isfinite(ours).all()
-    np.testing.assert_allclose(np.where(mask.stop[:, :, None] > 0, ours - slow, 0), 0, atol=2e-5)
+    np.testing.assert_allclose(np.where(mask.stop[:, :, None] > 0, ours - slow, 0), 0, atol=TOLERANCE[dtype])
+
+
+def test_no_kernel_reads_outside_the_cache(monkeypatch):
+    """The TPU's own interpreter raises on such a read, and it fills fresh memory with NaN."""
+    monkeypatch.setattr(fused, "kernels", lambda: tpu)
+    queries, mask, keys, values = inputs(4, 128, 16, "float32")
+    mask, rows = Mask(mask.stop + 500), jnp.array([[0, 2], [0, 2]])
+    with pltpu.force_tpu_interpret_mode():
+        ours = jax.jit(fused.attend)(queries, mask, keys, values, rows)
+    np.testing.assert_allclose(ours, dense(queries, mask, keys, values), atol=2e-5)
+
+
+@pytest.fixture
+def mosaic(monkeypatch):
+    """The interpreter raises on a race, and on a read out of bounds."""
+    if jax.__version_info__ < (0, 12, 1):
+        pytest.skip("This JAX uses Triton, and cannot interpret the kernels for Mosaic GPU.")
+    monkeypatch.setattr(fused, "kernels", lambda: mosaic_gpu)
+
+
+@pytest.mark.parametrize(("queries", "slots", "width", "gaps"), [(130, 190, 40, True), (70, 100, 256, False)])
+def test_mosaic_gpu_and_its_gradients(mosaic, queries, slots, width, gaps):
+    arguments = jax.tree.map(lambda array: array[:, :1], inputs(queries, slots, width, "bfloat16", gaps))
+    assert_equal_with_gradients(lambda *given: fused.attend(*given, None), arguments, "bfloat16")
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+def test_mosaic_gpu_reads_chosen_rows_to_their_lengths(mosaic, monkeypatch, parts):
+    monkeypatch.setattr(splits, "count", lambda *_: parts)
+    assert_lanes_read_their_rows(4, 128, "bfloat16")
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(64, "bfloat16"), (256, "float32")])
+def test_the_kernels_lower_for_a_tpu(width, dtype):
+    with jax.default_matmul_precision("high"):  # A user's choice, which the kernels cannot follow.
+        assert lowered("tpu", target.Target("tpu"), width, dtype).count("@tpu_custom_call") == 4
+
+
+def test_the_kernels_lower_for_a_gpu_without_a_warning():
+    gpu = jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda")
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=gpu)
+    with jax.sharding.use_abstract_mesh(mesh), warnings.catch_warnings(action="error"):
+        text = lowered("cuda", target.Target("gpu", 9), 128, "bfloat16")
+    assert (text.count("xla.gpu.triton"), text.count("@mosaic_gpu")) == ((4, 0) if fused._has_triton() else (0, 5))
+
+
+def lowered(platform, stated, width, dtype):
+    """Decoding, and a forward and backward pass."""
+    queries, mask, keys, values = inputs(512, 1024, width, dtype, gaps=True)
+
+    def both(queries, keys, values):
+        decoded = fused.attend(queries[..., :4, :], Mask(mask.stop[:, :, :4]), keys, values, jnp.zeros((2, 2), int))
+        return decoded, jax.grad(lambda arrays: fused.attend(arrays[0], mask, *arrays[1:], None).sum())(
+            (queries, keys, values)
+        )
+
+    with target.compiling_for(stated):
+        return jax.jit(both).trace(queries, keys, values).lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_plain_attention_in_blocks(monkeypatch):
@@ -94,7 +159,18 @@ def test_plain_attention_holds_no_whole_matrix_of_scores():
 def test_auto_is_fused_where_the_kernels_run():
     for stated, expected in [(("cpu",), False), (("tpu",), True), (("gpu", 7), False)]:
         with target.compiling_for(target.Target(*stated)):
-            assert fused.is_chosen("auto") == expected and not fused.is_chosen("plain")
-    assert fused.is_chosen("fused")
+            assert fused.is_chosen("auto", "float32") == expected and not fused.is_chosen("plain", "float32")
+    assert fused.is_chosen("fused", "float32")
     with target.compiling_for(target.Target("gpu", 7)), pytest.raises(UserError, match=r"Ampere.*attention=plain"):
-        fused.is_chosen("fused")
+        fused.is_chosen("fused", "float32")
+
+
+def test_without_triton_a_gpu_has_kernels_only_for_bfloat16(monkeypatch):
+    with target.compiling_for(target.Target("gpu", 8)):
+        monkeypatch.setattr(fused, "_has_triton", lambda: True)
+        assert fused.is_chosen("auto", "float32") and fused.kernels() is triton
+        monkeypatch.setattr(fused, "_has_triton", lambda: False)
+        assert fused.is_chosen("auto", "bfloat16") and fused.kernels() is mosaic_gpu
+        assert not fused.is_chosen("auto", "float32")
+        with pytest.raises(UserError, match=r"dtype=bfloat16.*attention=plain"):
+            fused.is_chosen("fused", "float32")
