@@ -30,7 +30,7 @@ _MODULES = {
     "export": "experiments.exporting",
     "generate": "experiments.inference",
     "load_config": "experiments.loading",
-    "plan": "experiments.planning",
+    "plan": "experiments.memory_plan.plan",
     "read_metrics": "experiments.logs",
     "read_transcripts": "experiments.logs",
     "replay": "experiments.exporting",
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from esopt.experiments.inference import evaluate, generate
     from esopt.experiments.loading import load_config
     from esopt.experiments.logs import read_metrics, read_transcripts
-    from esopt.experiments.planning import plan
+    from esopt.experiments.memory_plan.plan import plan
     from esopt.experiments.report import report
     from esopt.experiments.sweep.runner import sweep
     from esopt.experiments.training import train

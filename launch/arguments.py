@@ -25,8 +25,9 @@ _HELP = {
     "part": "I/N runs cells I, I + N and so on, beside the other parts.",
     "question_column": "By default question, prompt or problem.",
     "answer_column": "By default answer, answers or target.",
-    "devices": "How many there are, over all hosts.",
-    "memory_gb": "What JAX may use on each device, in units of 10^9 bytes.",
+    "device": "a100, h100 or h200: compile for that GPU, which need not be here.",
+    "devices": "How many there are, over all hosts. By default 1.",
+    "memory_gb": "What JAX may use on each device, in units of 10^9 bytes. By default 75% of the --device.",
     "processes": "How many share the devices. By default 1.",
 }
 _NUMBERS = {"step": int, "max_new_tokens": int, "repeats": int, "devices": int, "processes": int, "memory_gb": float}

@@ -129,8 +129,8 @@ COMMANDS = {
     "plan": Command(
         _plan,
         "Tell what each device will hold and whether it fits, without loading weights. Prints JSON.",
-        ("config", "devices", "memory_gb"),
-        ("processes",),
+        ("config",),
+        ("device", "devices", "memory_gb", "processes"),
     ),
     "data": Command(
         _data, "Print a file's tasks as they are read, in JSON lines.", (), ("question_column", "answer_column"), "FILE"

@@ -13,7 +13,7 @@ LOOP_PASSES = ("simplify-while-loops", "while-loop-invariant-code-motion", "whil
 
 
 def _options(platform: str, skipped_on_a_cpu: Sequence[str]) -> dict[str, Any] | None:
-    if platform == "cpu":
+    if platform in ("cpu", target.SIMULATED.platform):
         return {
             # The first drops optimisation barriers before fusion, which also undoes every rematerialisation.
             "xla_disable_hlo_passes": ",".join(["cse_barrier_expander", *skipped_on_a_cpu]),

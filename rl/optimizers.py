@@ -20,8 +20,8 @@ def named(name: str, learning_rate: float, arguments: Mapping[str, Any], group: 
         raise UserError(f"{group}.optimizer: optax has no {name!r}.{hint} Try sgd, adam or adamw.")
     try:
         optimizer = getattr(optax, name.lower())(learning_rate=learning_rate, **arguments)
-        probe = {"tensor": jnp.ones(2)}
-        jax.eval_shape(lambda: optimizer.update(probe, optimizer.init(probe), probe))
+        probe = {"tensor": jax.ShapeDtypeStruct((2,), jnp.float32)}
+        jax.eval_shape(lambda probe: optimizer.update(probe, optimizer.init(probe), probe), probe)
     except (TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"{group}.optimizer: optax.{name} does not work here ({error}). It must take a learning_rate "

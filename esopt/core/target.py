@@ -23,6 +23,8 @@ class Target(NamedTuple):
         return not self.is_cpu and not 0 < self.compute_capability < 8
 
 
+SIMULATED = Target("simulated")  # An accelerator's programs, for the CPU's compiler. They are only analysed.
+
 _stated = jax.make_user_context(None)  # Part of jit's cache key, so no trace is reused for another target.
 
 

@@ -10,9 +10,10 @@ from typing import Any
 
 from absl import logging
 
-from esopt.experiments import combinations, footprint, meshes, starts
+from esopt.experiments import combinations, meshes, starts
 from esopt.experiments.config import PROMPT_LEARNERS, Config, as_json, run_settings
 from esopt.experiments.loading import ConfigSource, load_config
+from esopt.experiments.memory_plan import footprint, gpus
 from esopt.models import hub, small
 from esopt.models.architecture import read_architecture
 from esopt.models.config import SMALL
@@ -24,9 +25,29 @@ _MOST_SIMULATED = 256
 _JAX_SHARE_OF_A_GPU = 0.75
 
 
-def plan(config: ConfigSource, *, devices: int, memory_gb: float, processes: int = 1) -> dict[str, Any]:
-    """Gigabytes on each of `devices` in all, which so many `processes` share, and whether they fit in `memory_gb`."""
-    config = load_config(config)
+def plan(
+    config: ConfigSource,
+    *,
+    devices: int = 1,
+    memory_gb: float | None = None,
+    processes: int = 1,
+    device: str | None = None,
+) -> dict[str, Any]:
+    """Gigabytes on each of `devices` in all, which so many `processes` share, and whether they fit in `memory_gb`.
+
+    With a `device`, which is a100, h100 or h200, the programs are compiled for that GPU, and `memory_gb` is by default
+    what JAX takes of it. Without one, the CPU's compiler gives a rougher estimate.
+    """
+    config, device = load_config(config), device and device.lower()
+    if device is not None and device not in gpus.GPUS:
+        raise UserError(
+            f"There is no plan for --device={device}. Use one of {', '.join(gpus.GPUS)}, or leave it out and give "
+            "--memory_gb for an estimate."
+        )
+    card_gb = gpus.GPUS[device].memory / 1e9 if device else memory_gb
+    if card_gb is None:
+        raise UserError("A plan needs --device, such as h100, or --memory_gb.")
+    memory_gb = round(_JAX_SHARE_OF_A_GPU * card_gb, 1) if memory_gb is None else memory_gb
     if min(devices, processes) < 1 or devices % processes or not 0 < memory_gb < math.inf:
         raise UserError(
             f"Cannot plan for --devices={devices}, --processes={processes} and --memory_gb={memory_gb}. "
@@ -49,13 +70,15 @@ def plan(config: ConfigSource, *, devices: int, memory_gb: float, processes: int
             name: value for name, value in run_settings(config).items() if not name.startswith(("env.", "cope."))
         }
         settings |= {"model.name": folder, "rollout.max_context": max(context, 2)}
-        found = _simulate(footprint.Request(as_json(settings), processes, memory_gb * 1e9), devices)
+        settings |= {} if device else {"model.attention": "plain"}  # A CPU cannot compile the kernels.
+        found = _measure(footprint.Request(as_json(settings), device, devices, processes, memory_gb * 1e9))
     if config.cope.weight:
         logging.warning("CoPE's pass is not counted. It holds a whole episode, with a prediction for every turn.")
-    if _JAX_SHARE_OF_A_GPU * memory_gb < found["peak_gb"] <= memory_gb:
+    if _JAX_SHARE_OF_A_GPU * card_gb < found["peak_gb"] <= card_gb:
         logging.warning("By default JAX may take only 75% of a GPU. To give it more, set XLA_CLIENT_MEM_FRACTION.")
     return {
         "fits": found["peak_gb"] <= memory_gb,
+        "device": device,
         "memory_gb": memory_gb,
         "processes": processes,
         "mesh": {"population": population, "model": model},
@@ -75,12 +98,13 @@ def _model_and_context(config: Config) -> tuple[dict[str, Any], int]:
     return description, env.tokens if env else min(config.rollout.max_context, limit)
 
 
-def _simulate(request: footprint.Request, devices: int) -> dict[str, Any]:
-    """In a new process, since JAX fixes its number of devices when it starts."""
+def _measure(request: footprint.Request) -> dict[str, Any]:
+    """In a new process, since JAX fixes its devices and XLA's flags when it starts."""
+    simulated = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(request.devices)}
     child = subprocess.run(
         [sys.executable, "-m", footprint.__name__],
         input=json.dumps(request),
-        env=workers.child_environment() | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)},
+        env=workers.child_environment() | (gpus.compiler_environment() if request.gpu else simulated),
         stdout=subprocess.PIPE,
         text=True,
         check=True,
