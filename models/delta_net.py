@@ -110,6 +110,7 @@ class _Chunks(NamedTuple):
     decay: jax.Array  # [1, 1], over the whole chunk.
 
 
+@jax.custom_jvp
 def _unit_lower_inverse(matrix: jax.Array) -> jax.Array:
     """Of the identity plus what `matrix` [..., L, L] has below its diagonal, by doubling the inverted blocks."""
     size, leading = matrix.shape[-1], range(matrix.ndim - 2)
@@ -119,6 +120,13 @@ def _unit_lower_inverse(matrix: jax.Array) -> jax.Array:
         corners = jnp.where(np.expand_dims((row % 2 == 1) & (column == row - 1), tuple(leading)), matrix, 0)
         inverse -= matmul(matmul(inverse, corners), inverse)
     return inverse
+
+
+@_unit_lower_inverse.defjvp
+def _inverse_and_change(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Two products, where going back through the doubling would take 24 and keep every level."""
+    inverse = _unit_lower_inverse(*primals)
+    return inverse, -matmul(matmul(inverse, jnp.tril(tangents[0], -1)), inverse)
 
 
 def _chunks(*per_token: jax.Array) -> _Chunks:

@@ -4,11 +4,13 @@ Axes: P prefixes, B rows that share each, U tokens of a prefix, T tokens after i
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from esopt.core import target
 from esopt.models import attention, decoder, sharding
@@ -76,31 +78,35 @@ _with_gradient_to.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _loop(layer: Layer, kinds: tuple[bool, ...], layers: list[Params], x: Pair[jax.Array]) -> Pair[jax.Array]:
-    """One scan over the repeats of the pattern of `kinds`, so that compiling does not grow with depth.
+    """A scan over the repeats of the pattern of `kinds`, and in it one over each run of a kind.
 
-    A stack of the weights would be a second copy of the model. So each turn copies out its own layers, and the stack is
+    So compiling does not grow with depth, and the compiler cannot hold the activations of two layers at once.
+
+    A stack of the weights would be a second copy of the model. So each turn copies out its own layer, and the stack is
     only there to collect the gradients: nothing reads it, and the compiler drops it.
     """
     period = next(size for size in range(1, len(kinds) + 1) if kinds == kinds[:size] * (len(kinds) // size))
+    by_repeat, frozen = np.arange(len(layers)).reshape(-1, period), jax.lax.stop_gradient(layers)
+    runs = [by_repeat[:, list(run)] for _, run in itertools.groupby(range(period), kinds.__getitem__)]  # [repeats, run]
 
-    def stacked(alike: list[Params]) -> Params:
-        return {
+    def stacked(run: np.ndarray) -> tuple[np.ndarray, Params]:
+        receivers = {
             name: sharding.constrain(
-                jnp.stack([params[name] for params in alike]), (None, *sharding.spread_axes(name, tensor.shape))
+                jnp.stack([layers[index][name] for index in run.flat]).reshape(*run.shape, *tensor.shape),
+                (None, None, *sharding.spread_axes(name, tensor.shape)),
             )
-            for name, tensor in alike[0].items()
+            for name, tensor in layers[run[0, 0]].items()
         }
+        return np.arange(run.size).reshape(run.shape), receivers
 
-    def apply(offset: int, repeat: jax.Array, receiver: Params, x: Pair[jax.Array]) -> Pair[jax.Array]:
-        choices = [lambda params=params: params for params in jax.lax.stop_gradient(layers[offset::period])]
-        params = _with_gradient_to(jax.lax.switch(repeat, choices), sharding.by_name(sharding.spread_axes, receiver))
-        return layer(kinds[offset], params, x)
+    def apply(run: np.ndarray, x: Pair[jax.Array], scanned: tuple[jax.Array, Params]) -> tuple[Pair[jax.Array], None]:
+        choices = [lambda index=index: frozen[index] for index in run.flat]
+        own, receiver = jax.lax.switch(scanned[0], choices), sharding.by_name(sharding.spread_axes, scanned[1])
+        return layer(kinds[run[0, 0]], _with_gradient_to(own, receiver), x), None
 
-    def turn(x: Pair[jax.Array], scanned: Any) -> tuple[Pair[jax.Array], None]:
-        repeat, receivers = scanned
-        for offset, receiver in enumerate(receivers):
-            x = jax.checkpoint(functools.partial(apply, offset))(repeat, receiver, x)
+    def repeat(x: Pair[jax.Array], scanned: Any) -> tuple[Pair[jax.Array], None]:
+        for run, of_run in zip(runs, scanned, strict=True):
+            x, _ = jax.lax.scan(jax.checkpoint(functools.partial(apply, run)), x, of_run)
         return x, None
 
-    stacks = [stacked(layers[offset::period]) for offset in range(period)]
-    return jax.lax.scan(turn, x, (jnp.arange(len(layers) // period), stacks))[0]
+    return jax.lax.scan(repeat, x, list(map(stacked, runs)))[0]

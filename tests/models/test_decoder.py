@@ -73,3 +73,14 @@ def test_the_segments_of_a_long_recurrent_layer_match_its_steps(hybrid, monkeypa
     tokens = np.random.default_rng(3).integers(272, size=141)
     ours = tiny.our_logits(hybrid.architecture, Weights(hybrid.weights.load()), tokens[None, None])[0, 0]
     np.testing.assert_allclose(ours, tiny.slow_logits(hybrid.architecture, hybrid.weights, tokens), atol=1e-4)
+
+
+def test_the_triangular_inverse_and_its_gradient_match_a_general_one():
+    matrix, weights = np.random.default_rng(0).normal(size=(2, 3, 11, 11)).astype(np.float32) / 3
+
+    def results(invert):
+        inverse, pull_back = jax.vjp(invert, matrix)
+        return inverse, *pull_back(weights)
+
+    slow = results(lambda matrix: jnp.linalg.inv(jnp.eye(11)[None] + jnp.tril(matrix, -1)))
+    np.testing.assert_allclose(results(delta_net._unit_lower_inverse), slow, atol=1e-5)

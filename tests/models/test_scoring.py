@@ -52,10 +52,11 @@ def test_chunks_and_remat_change_neither_scores_nor_gradient(model, monkeypatch)
 
 @pytest.mark.parametrize("way", ["fused", "loop"])
 def test_kernels_and_the_loop_over_layers_change_neither_scores_nor_gradient(each_model, tmp_path, way):
-    """Four layers, which the loop takes in four turns or, where two kinds alternate, in two."""
+    """Six layers: of one kind, or twice a run of two recurrent layers and one with attention."""
     is_hybrid, batch = each_model.architecture.delta_net is not None, sequences(2, 2, 7)
-    changes = tiny.HYBRID | {"layer_types": 2 * tiny.HYBRID["layer_types"]} if is_hybrid else {}
-    folder = tiny.write_model(tmp_path, num_hidden_layers=4, **changes)
+    recurrent, attending = tiny.HYBRID["layer_types"]
+    changes = tiny.HYBRID | {"layer_types": 2 * [recurrent, recurrent, attending]} if is_hybrid else {}
+    folder = tiny.write_model(tmp_path, num_hidden_layers=6, **changes)
     deep = Pretrained.find(ModelConfig(name=str(folder), attention="plain"))
     if not is_hybrid:  # Two branches: from the prefix's second token, and from its third.
         forks = np.array([(2, 0), (2, 1), (2, 2), (3, 0), (3, 1), (3, 2), (3, 3)])
