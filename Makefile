@@ -5,7 +5,7 @@ WORKDIR ?= runs/quickstart
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: install quickstart test test-mesh test-kills test-peers test-install test-docs test-slurm lint format bench
+.PHONY: install quickstart test test-mesh test-kills test-peers test-install test-docs test-compile test-slurm lint format bench
 
 install: $(VENV)/.core
 
@@ -30,6 +30,9 @@ test-install: $(VENV)/.test
 
 test-docs: $(VENV)/.test
 	$(PYTEST) -m docs -n 2
+
+test-compile: $(VENV)/cuda/.compile
+	$(VENV)/cuda/bin/python -m pytest -m compile -n 2 tests/compile
 
 test-slurm: $(VENV)/.test
 	$(PYTEST) -m slurm
@@ -62,4 +65,10 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.core
 # The version of PyTorch that the documented figures were measured against.
 $(VENV)/.peers: $(VENV)/.core
 	$(BIN)/pip install --quiet --editable ".[peers]" torch==2.13.0
+	@touch $@
+
+# An environment of its own: without NVIDIA's libraries, the CUDA plugin makes JAX log an error whenever it starts.
+$(VENV)/cuda/.compile: setup.cfg | $(BIN)/pip
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[cuda-compile]" pytest pytest-xdist
 	@touch $@

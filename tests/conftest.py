@@ -9,6 +9,7 @@ import pytest
 from esopt.config import ESConfig
 from esopt.core.target import Target
 from esopt.experiments import presets
+from esopt.experiments.memory_plan import gpus
 from esopt.models.config import ModelConfig, SamplingConfig
 from esopt.models.pretrained import Pretrained
 from esopt.rl.web import browsers
@@ -32,7 +33,9 @@ def pytest_configure(config):
     jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
     if config.option.markexpr == "mesh":
         jax.config.update("jax_num_cpu_devices", 8)
-    if config.option.markexpr != "peers":
+    if config.option.markexpr == "compile":
+        os.environ.update(gpus.compiler_environment())
+    elif config.option.markexpr != "peers":
         os.environ["XLA_FLAGS"] = quick_compiling()
 
 

@@ -53,6 +53,10 @@ def _keys(*shape: int) -> Any:
     return _array(*shape, dtype=jax.eval_shape(lambda: jax.random.key(0, impl=seeds.GENERATOR)).dtype)
 
 
+def _in_type(tree: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.update(dtype=dtype), tree)
+
+
 def _as_compiled(tree: Any) -> Any:
     """In bfloat16 the CPU's compiler would count a float32 copy of the weights, which no accelerator makes."""
     if target.current() != target.SIMULATED:
@@ -69,7 +73,7 @@ def _evolution(config: Config, params: Params) -> _Training:
     updater = update.Updater(es, 0, scales, {})
     state = sharding.abstract_by_name(sharding.weight_axes, jax.eval_shape(updater.init, params))
     # With the decay, an optimiser's changes wait on the device while the tensors move one by one.
-    changes = [params[name].update(dtype=np.float32) for name in scales if es.optimizer and es.decay_to_start]
+    changes = _in_type([params[name] for name in scales if es.optimizer and es.decay_to_start], np.float32)
     programs = {f"update {index}": program for index, program in enumerate(updater.lower(state, _keys()))}
     return _Training(
         {"optimizer": state._replace(params=None)},
@@ -86,10 +90,9 @@ def _policy_gradients(config: Config, model: Pretrained, params: Params) -> _Tra
     learner, groups = algorithm.learner, math.ceil(config.tasks_per_step / settings.minibatches)
     state = learner.abstract_state(params)
     gradient, totals, reference = learner.backward.lower(_as_compiled(state.parts), groups, config.rollout.max_context)
-    reference = jax.tree.map(lambda leaf: leaf.update(dtype=config.model.dtype), reference)
     optimizers = enumerate(learner.lower_optimizers(state, totals.gradients))
     return _Training(
-        {"optimizer": state._replace(params=None), "reference": reference},
+        {"optimizer": state._replace(params={}), "reference": _in_type(reference, config.model.dtype)},
         Phase({"gradients": totals}, {"gradient": gradient} | {f"update {index}": each for index, each in optimizers}),
         algorithm.weight_copies,
         1,

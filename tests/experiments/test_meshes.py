@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -81,3 +82,17 @@ def test_a_plan_says_what_does_not_fit(capsys):
 def test_a_plan_for_no_machine_is_refused(capsys, flags):
     assert cli.run(["plan", "--config=lock", "--memory_gb=1", *flags]) == 1
     assert "Cannot plan" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [([], "needs --device"), (["--device=v100"], "Use one of a100, h100, h200")]
+)
+def test_a_plan_needs_a_known_device_or_its_memory(capsys, flags, message):
+    assert cli.run(["plan", "--config=lock", *flags]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_plan_for_a_gpu_names_the_missing_extra(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax_cuda13_plugin", None)
+    assert cli.run(["plan", "--config=lock", "--device=h100"]) == 1
+    assert "cuda-compile" in capsys.readouterr().err

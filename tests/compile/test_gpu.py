@@ -1,0 +1,82 @@
+"""What the H100's compiler makes of the real programs, in bfloat16."""
+
+import json
+
+import jax
+import pytest
+
+from esopt.experiments.bench.shapes import QWEN3_4B, QWEN3_5_4B, QWEN3_5_27B
+from esopt.experiments.memory_plan import footprint
+from esopt.launch import cli
+from tests.compile import absent
+
+pytestmark = pytest.mark.compile
+
+BATCH = {"es.rank": 1, "rollout.max_context": 2048, "rollout.chunk_size": 256, "eval_tasks": 256}
+
+
+def gradient_gb(folder, description, layers, tokens):
+    settings = {"algorithm": "grpo", "rollout.max_context": tokens, "grpo.micro_batch_tokens": tokens}
+    with footprint.on_gpus("h100"):
+        run = absent.describe(folder, description, layers, settings)
+        return footprint.working_bytes(run.phases["update"].programs["gradient"]) / 1e9
+
+
+def test_the_gradient_of_an_episode_takes_memory_in_proportion_to_its_length(tmp_path):
+    short, long = (gradient_gb(tmp_path, QWEN3_4B, 2, tokens) for tokens in (4096, 32768))
+    assert long <= 8 * short and long < 12
+
+
+def test_the_gradient_of_the_math_preset_leaves_room_for_all_layers(tmp_path):
+    """On four GPUs of 76 GB the arrays leave 48 GB, of which the other 28 layers take 20."""
+    assert gradient_gb(tmp_path, QWEN3_5_4B, 4, 32768) < 24
+
+
+def test_plain_attention_holds_no_whole_matrix_of_scores(tmp_path):
+    settings = {"algorithm": "grpo", "model.attention": "plain", "grpo.kl_weight": 0}
+    with footprint.on_gpus("h100"):
+        gradient = absent.describe(tmp_path, QWEN3_4B, 1, settings).phases["update"].programs["gradient"]
+        assert footprint.working_bytes(gradient) < 14e9  # The scores of 32 heads would take 69 GB in bfloat16.
+
+
+@pytest.mark.parametrize(("description", "layers"), [(QWEN3_4B, 2), (QWEN3_5_4B, 4)], ids=["Qwen3", "Qwen3.5"])
+def test_decoding_copies_no_cache_and_noise_adds_three_kernels_a_layer(tmp_path, description, layers):
+    def added_by_noise(layers):
+        run = absent.describe(tmp_path, description, layers, BATCH)
+        noisy, plain = (run.phases[name].programs["decode"].compile() for name in ("rollouts", "evaluation"))
+        # The keys of one layer, or its DeltaNet matrices. Any copy of them would be in the working memory.
+        smallest = min(footprint.bytes_on_device(state[0]) for state in run.phases["rollouts"].arrays["cache"])
+        for program in (noisy, plain):
+            assert program.memory_analysis().temp_size_in_bytes < 0.8 * smallest
+            assert "while" not in absent.kernels_of_a_token(program)
+        return len(absent.kernels_of_a_token(noisy)) - len(absent.kernels_of_a_token(plain))
+
+    with footprint.on_gpus("h100"):
+        assert 0 < added_by_noise(2 * layers) - added_by_noise(layers) <= 3 * layers
+
+
+def test_two_hosts_of_eight_each_hold_a_sixteenth_of_the_moments_and_gradients(tmp_path):
+    with footprint.on_gpus("h100", model=4, devices=16, processes=2):
+        run = absent.describe(tmp_path, QWEN3_5_27B, 4, {"algorithm": "grpo", "mesh.model": 4}, "sudoku_paper")
+        update = run.phases["update"]
+        compiled = update.programs["gradient"].compile()
+    whole = 4 * sum(tensor.size for tensor in run.always["weights"].values())
+    assert footprint.bytes_on_device(run.always["optimizer"]) == pytest.approx(3 * whole / 16, rel=2e-3)
+    assert footprint.bytes_on_device(update.arrays["gradients"]) == pytest.approx(whole / 16, rel=2e-3)
+    assert jax.tree.all(
+        jax.tree.map(
+            lambda planned, made: made.is_equivalent_to(planned.sharding, planned.ndim),
+            update.arrays["gradients"],
+            compiled.output_shardings,
+        )
+    )
+    assert "reduce-scatter" in compiled.as_text()
+
+
+@pytest.mark.parametrize(("device", "memory_gb"), [("a100", 63.7), ("H200", 112.5)])
+def test_the_command_plans_for_other_gpus(model_folder, capsys, device, memory_gb):
+    flags = ["--config=quickstart", f"--config.model.name={model_folder}", "--config.rollout.max_context=64"]
+    assert cli.run(["plan", f"--device={device}", *flags]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["fits"] and (plan["device"], plan["memory_gb"]) == (device.lower(), memory_gb)
+    assert plan["always_gb"]["weights"] == pytest.approx(2 * plan["parameters"] / 1e9, abs=1e-6)
