@@ -1,6 +1,7 @@
 """A generation's members, as the rollout engine sees them. The centre is only ever read."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,9 +30,19 @@ def _as_copy(members: jax.Array, layout: Layout) -> jax.Array:
     return members if len(members) > 1 else sharding.constrain(members[0], layout.axes)
 
 
-def _mirrored(members: jax.Array, centre: jax.Array, chosen: jax.Array) -> jax.Array:
-    """Puts the `chosen` [P] of the float32 `members` [P, ...] on the other side of the `centre`."""
-    return jax.vmap(jnp.where)(chosen, 2 * centre.astype(jnp.float32)[None] - members, members)
+@functools.partial(jax.jit, static_argnums=0)  # So that tensors which are alike share one trace.
+def _mirrored(layout: Layout, copy: jax.Array, centre: jax.Array, chosen: jax.Array) -> jax.Array:
+    """Puts the `chosen` [P] members of a tensor's working `copy` on the other side of the `centre`."""
+    members = copy.reshape(len(chosen), *layout.shape).astype(jnp.float32)
+    return _as_copy(jax.vmap(jnp.where)(chosen, 2 * centre.astype(jnp.float32)[None] - members, members), layout)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _perturbed(layout: Layout, centre: jax.Array, drawn: jax.Array, mirrored: jax.Array) -> jax.Array:
+    # Rounded before it is mirrored, so that a second member is the same whether or not the first has just played.
+    bits = jnp.finfo(layout.dtype)
+    first = jax.lax.reduce_precision(centre.astype(jnp.float32)[None] + drawn, bits.nexp, bits.nmant)
+    return _mirrored(layout, first, centre, mirrored)
 
 
 @compiling.program(static_argnums=0, donate_argnums=1, keep_unused=True)
@@ -53,10 +64,7 @@ def _draw_copy(
         return noise.scaled_noise(keys[index], sizes[index], layout.shape, 0, axes)
 
     def finish(place: int, _index: jax.Array, drawn: jax.Array) -> jax.Array:
-        # Rounded before it is mirrored, so that a second member is the same whether or not the first has just played.
-        bits = jnp.finfo(layouts[place].dtype)
-        first = jax.lax.reduce_precision(centre[place].astype(jnp.float32)[None] + drawn, bits.nexp, bits.nmant)
-        return _as_copy(_mirrored(first, centre[place], mirrored), layouts[place])
+        return _perturbed(layouts[place], centre[place], drawn, mirrored)
 
     return stacking.generate(make, finish, layouts, entry_bytes=4)
 
@@ -65,10 +73,7 @@ def _draw_copy(
 def _mirror_copy(
     layouts: tuple[Layout, ...], copy: list[jax.Array], centre: list[jax.Array], mirrored: jax.Array
 ) -> list[jax.Array]:
-    return [
-        _as_copy(_mirrored(members.reshape(len(mirrored), *layout.shape).astype(jnp.float32), tensor, mirrored), layout)
-        for layout, members, tensor in zip(layouts, copy, centre, strict=True)
-    ]
+    return [_mirrored(*each, mirrored) for each in zip(layouts, copy, centre, strict=True)]
 
 
 @compiling.program(static_argnums=(0, 1))
