@@ -22,6 +22,7 @@ _HELP = {
     "prompt": "The user's message.",
     "max_new_tokens": "The longest reply. By default 64.",
     "repeats": "Timed runs after the warm-up or, for learn, seeds. By default 3.",
+    "minutes": "For device: parts that are not done by then are skipped. By default 7.5.",
     "part": "I/N runs cells I, I + N and so on, beside the other parts.",
     "question_column": "By default question, prompt or problem.",
     "answer_column": "By default answer, answers or target.",
@@ -30,7 +31,15 @@ _HELP = {
     "memory_gb": "What JAX may use on each device, in units of 10^9 bytes. By default 75% of the --device.",
     "processes": "How many share the devices. By default 1.",
 }
-_NUMBERS = {"step": int, "max_new_tokens": int, "repeats": int, "devices": int, "processes": int, "memory_gb": float}
+_NUMBERS = {
+    "step": int,
+    "max_new_tokens": int,
+    "repeats": int,
+    "devices": int,
+    "processes": int,
+    "memory_gb": float,
+    "minutes": float,
+}
 
 
 class Flag(NamedTuple):

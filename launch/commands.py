@@ -14,7 +14,20 @@ from esopt.launch import processes
 from esopt.models.config import AUTO
 from esopt.models.errors import UserError
 
-_BENCHMARKS = ("es", "agent", "memory", "growth", "grpo", "small", "learn", "scaling", "cope", "combee", "tools")
+_BENCHMARKS = (
+    "es",
+    "agent",
+    "memory",
+    "growth",
+    "grpo",
+    "small",
+    "learn",
+    "scaling",
+    "cope",
+    "combee",
+    "tools",
+    "device",
+)
 
 
 class Command(NamedTuple):
@@ -140,7 +153,7 @@ COMMANDS = {
         _bench,
         "Measure speed or memory beside a peer that does the same work. Prints JSON.",
         (),
-        ("model", "dtype", "repeats", "workdir"),
+        ("model", "dtype", "repeats", "workdir", "minutes"),
         "|".join(_BENCHMARKS),
     ),
 }

@@ -1,0 +1,196 @@
+"""What is timed, on one device. Each figure is a median after a warm-up, and leaves out compiling."""
+
+import functools
+import itertools
+import statistics
+import tempfile
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import esopt
+from esopt.experiments import algorithms, memory
+from esopt.experiments.bench import id_envs
+from esopt.experiments.bench.device import costs, model_checks, random_model
+from esopt.experiments.bench.device.parts import Results, rounded
+from esopt.experiments.bench.device.sizes import Description, Device, Work
+from esopt.experiments.config import Config
+from esopt.experiments.memory_plan import footprint
+from esopt.models import dtypes, layers, stopping
+from esopt.models.architecture import Architecture
+from esopt.models.config import AUTO, SamplingConfig
+from esopt.models.decoder import Weights
+from esopt.models.generation import Batch, Row, Sampler
+from esopt.rl import machine
+from esopt.rl.algorithm import Clock, Play
+from esopt.rl.config import EnvConfig
+from esopt.rl.engine import Population, Unperturbed
+from esopt.rl.envs.pool import EnvPool
+from esopt.rl.stopwatch import stopwatch
+from esopt.rl.text_engine import TextEngine
+from esopt.rl.trajectory import Trajectory
+
+_CALLS = 16  # Of a short program in one timing, so that waiting for the device counts for little.
+
+
+def describe() -> Results:
+    device = jax.local_devices()[0]
+    found = Device(
+        device.platform, device.device_kind, jax.device_count(), machine.device_memory(), dtypes.resolve(AUTO)
+    )
+    yield found._asdict()
+
+
+def hardware(work: Work, repeats: int) -> Results:
+    """What the device sustains on a plain sum and on a large matmul."""
+    numbers, total = random_model.normal(0, 0.0, 1.0, (work.read_bytes // 4096, 1024), "float32"), jax.jit(jnp.sum)
+    seconds = _median_seconds(lambda: [total(numbers) for _ in range(_CALLS)], repeats)
+    yield {"gb_per_second": rounded(_CALLS * work.read_bytes / seconds / 1e9)}
+
+    # Random, since a device draws less power on constants, and then runs faster.
+    width = work.matmul_width
+    square = random_model.normal(0, 0.0, width**-0.5, (width, width), work.dtype)
+    product = jax.jit(lambda left, right: layers.matmul(left, right.T).astype(left.dtype))
+    seconds = _median_seconds(lambda: functools.reduce(product, [square] * (1 + _CALLS)), repeats)
+    yield {"tflops": rounded(_CALLS * 2 * width**3 / seconds / 1e12)}
+
+
+def inference(description: Description, work: Work, repeats: int) -> Results:
+    """Decoding, prefill, and the episodes of an ES generation without noise. They share their programs."""
+    architecture = random_model.architecture(description)
+    params, shape = random_model.params(architecture, work.dtype), (work.members, work.tasks)
+    keys, by_task = jax.random.split(jax.random.key(0), shape), _prompts(architecture, work)
+    prompts = {(member, task): by_task[task] for member, task in np.ndindex(shape)}
+
+    def answer(sampler: Sampler) -> tuple[Batch, dict[Row, list[int]]]:
+        batch = Batch(sampler, Weights(params), shape)
+        return batch, {row: prompts[row] + reply.tokens for row, reply in batch.reply(prompts, keys).items()}
+
+    def second_reply() -> float:
+        """The cache holds its context already, so there is nothing to read."""
+        batch, contexts = answer(_sampler(architecture, work))
+        seconds, replies = _timed(lambda: batch.reply(contexts, keys))
+        _check_written([len(reply.tokens) for reply in replies.values()], work)
+        return seconds
+
+    step = statistics.median([second_reply() for _ in range(1 + repeats)][1:]) / work.new_tokens
+    read = costs.decoding_bytes(architecture, work.dtype, work.rows, work.prompt_tokens + 1.5 * work.new_tokens)
+    yield {
+        "decoding_tokens_per_second": rounded(work.rows / step),
+        "decoding_gb_per_second": rounded(read / step / 1e9),
+    }
+
+    stops_at_once = _sampler(architecture, work, range(architecture.vocab_size))
+    seconds = _median_seconds(lambda: answer(stops_at_once)[1], repeats)  # With one step of decoding.
+    tokens = work.prompt_tokens - 1
+    yield {
+        "prefill_tokens_per_second": rounded(work.rows * tokens / seconds),
+        "prefill_tflops": rounded(work.rows * costs.prefill_flops(architecture, tokens) / seconds / 1e12),
+    }
+
+    play, population = _player(architecture, work), Unperturbed(params, work.members)
+    yield {"generation_seconds": rounded(_median_seconds(lambda: play(population), repeats))}
+
+
+def es(description: Description, work: Work, repeats: int) -> Results:
+    """A generation of rank-1 ES, with its noise and its update."""
+    architecture = random_model.architecture(description)
+    config, params = _es_config(work), _Start(random_model.params(architecture, work.dtype))
+    model: Any = types.SimpleNamespace(weights=params, address="random", revision=None, config=config.model)
+    algorithm, play, steps = algorithms.make(config, model), _player(architecture, work), itertools.count()
+    state = algorithm.init(dict(params))
+
+    def step() -> Any:
+        nonlocal state
+        state, _ = algorithm.step(state, Clock(next(steps), 1), play)
+        return state
+
+    seconds = _median_seconds(step, repeats)
+    if state.tied:
+        raise RuntimeError("The rewards were tied, so the time of an update is missing.")
+    yield {"generation_seconds": rounded(seconds), "peak_gb": rounded(memory.peak_bytes() / 1e9)}
+
+
+def plan(description: Description, work: Work, device: Device) -> Results:
+    """What a plan with this device's compiler expects of the run that `es` measures."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = _es_config(work, {"model.name": str(random_model.write_config(description, Path(folder)))})
+        yield {"peak_gb": footprint.measure(config, device.memory)["peak_gb"]}
+
+
+def backward(description: Description, work: Work, repeats: int) -> Results:
+    """The gradient of one episode, in which all but a short prompt are targets."""
+    architecture, prompt = random_model.architecture(description), work.backward_tokens // 16
+    params, tokens = random_model.params(architecture, work.dtype), prompt + work.backward_tokens
+    ids = np.random.default_rng(0).integers(architecture.vocab_size, size=(1, 1, tokens + 1), dtype=np.int32)
+    sequences = model_checks.as_sequences(ids, prompt)
+    seconds = _median_seconds(lambda: model_checks.backward(architecture, params, sequences), repeats)
+    flops = costs.gradient_flops(architecture, tokens, targets=work.backward_tokens)
+    yield {"tokens_per_second": rounded(tokens / seconds), "tflops": rounded(flops / seconds / 1e12)}
+
+
+class _Start(dict[str, jax.Array]):
+    """In place of weights on disk. At an absolute scale, ES reads only their names."""
+
+    fingerprint = "random"
+
+
+def _es_config(work: Work, more: dict[str, Any] | None = None) -> Config:
+    settings = {
+        "model.dtype": work.dtype,
+        "tasks_per_step": work.tasks,
+        "eval_tasks": 1,
+        "sampling.max_new_tokens": work.new_tokens,
+        "rollout.max_context": work.context,
+        "rollout.chunk_size": work.rows,
+        "es.population": work.members,
+        "es.scale": "absolute",
+        "es.schedule": "constant",
+        "es.sigma_start": 2e-3,
+        "es.step_size": 1e-3,
+    }
+    return esopt.load_config(Config(), settings | (more or {}))
+
+
+def _prompts(architecture: Architecture, work: Work) -> list[list[int]]:
+    """One for each task. Their first tokens differ, so no prefix is shared."""
+    ids = np.random.default_rng(0).integers(architecture.vocab_size, size=(work.tasks, work.prompt_tokens))
+    ids[:, 0] = np.arange(work.tasks)
+    return ids.tolist()
+
+
+def _sampler(architecture: Architecture, work: Work, stops: range = range(0)) -> Sampler:
+    table = jnp.asarray(stopping.stop_table(architecture.vocab_size, stops))
+    return Sampler(architecture, SamplingConfig(max_new_tokens=work.new_tokens), table, work.context)
+
+
+def _player(architecture: Architecture, work: Work) -> Play:
+    pool = EnvPool(functools.partial(id_envs.OneTurn, _prompts(architecture, work)), EnvConfig(max_turns=1))
+    engine = TextEngine(_sampler(architecture, work), id_envs.IdCodec(), pool, work.rows)
+
+    def play(population: Population, rollouts: int = 1, draw: int = 0, **_unused: Any) -> list[list[Trajectory]]:
+        played = engine.run(population, range(work.tasks), jax.random.key(draw), rollouts)
+        _check_written([episode.action_mask.sum() for episode in itertools.chain(*played)], work)
+        return played
+
+    return play
+
+
+def _check_written(lengths: list[int], work: Work) -> None:
+    if lengths != [work.new_tokens] * work.rows:
+        raise RuntimeError(f"The sampler wrote {sum(lengths)} tokens, not {work.rows * work.new_tokens}.")
+
+
+def _timed(job: Callable[[], Any]) -> tuple[float, Any]:
+    with stopwatch() as read:
+        result = jax.block_until_ready(job())
+        return read()["time/work_seconds"], result
+
+
+def _median_seconds(job: Callable[[], Any], repeats: int) -> float:
+    return statistics.median([_timed(job)[0] for _ in range(1 + repeats)][1:])

@@ -1,0 +1,127 @@
+"""Chooses the parts, runs them before a deadline, and puts their results together. This process starts no backend."""
+
+import concurrent.futures
+import math
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from absl import logging
+
+from esopt.experiments.bench import harness
+from esopt.experiments.bench.device import model_checks, parts, sizes, speed, training_checks
+from esopt.experiments.bench.device.parts import Part
+from esopt.experiments.bench.device.sizes import Device, Sizes
+from esopt.models.errors import UserError
+from esopt.rl import machine
+
+_MOST_FOR_ONE_PART = 0.4  # Of all the time, so that one which hangs leaves some for the others.
+_BYTES_FOR_A_CHECK = 5e9
+
+Reports = dict[str, dict[str, Any]]
+
+
+def run(repeats: int = 3, minutes: float = 7.5) -> dict[str, Any]:
+    """Parts that have not begun after so many `minutes` are skipped, and one that is running is stopped."""
+    if not 0.5 <= minutes < math.inf:
+        raise UserError(f"--minutes must be at least 0.5, not {minutes}.")
+    schedule = Schedule(60 * minutes)
+    found = schedule.run([Part("device", speed.describe)])["device"]
+    if found["status"] != "ok":
+        raise UserError(
+            f"JAX cannot start in a new process ({found.get('message', found['status'])}). "
+            "Check JAX_PLATFORMS and the installation of JAX, and that no other process holds the accelerator."
+        )
+    device = Device(*(found[name] for name in Device._fields))
+    return measure(device, sizes.for_device(device), repeats, schedule)
+
+
+class Schedule:
+    def __init__(self, seconds: float) -> None:
+        self._started, self._seconds = time.monotonic(), seconds
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    def run(self, wanted: Sequence[Part], at_once: int = 1, xla_flags: str = "") -> Reports:
+        environment = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {xla_flags}".strip()}
+        if at_once > 1:
+            environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+        def report(part: Part) -> tuple[str, dict[str, Any]]:
+            result = parts.run(
+                part, min(self._seconds - self.elapsed(), _MOST_FOR_ONE_PART * self._seconds), environment
+            )
+            logging.warning("%s: %s, after %.0f s in all.", part.name, result["status"], self.elapsed())
+            return part.name, result
+
+        with concurrent.futures.ThreadPoolExecutor(at_once) as threads:
+            return dict(threads.map(report, wanted))
+
+
+def measure(device: Device, chosen: Sizes, repeats: int, schedule: Schedule) -> dict[str, Any]:
+    checks, work = _checks(chosen), chosen.work
+    plans = [Part(f"{name}/plan", speed.plan, (model, work, device)) for name, model in chosen.timed.items()]
+    timed = [Part("hardware", speed.hardware, (work, repeats))] + [
+        Part(f"{name}/{function.__name__}_speed", function, (model, work, repeats))
+        for function in (speed.inference, speed.es, speed.backward)
+        for name, model in chosen.timed.items()
+    ]
+    # What is not timed mostly compiles, so it shares the device. Only one process can hold a TPU.
+    at_once = 1 if device.platform == "tpu" else max(min(machine.cores(), int(device.memory / _BYTES_FOR_A_CHECK)), 1)
+    flags = _quick_compiling() if device.platform == "cpu" else ""
+    if at_once > 1:
+        reports = schedule.run(checks + plans, at_once, flags) | schedule.run(timed)
+    else:
+        reports = schedule.run(checks, 1, flags) | schedule.run(timed + plans)
+    return {
+        "correct": all(reports[part.name]["status"] == "ok" for part in checks),
+        "not_ok": {name: report["status"] for name, report in reports.items() if report["status"] != "ok"},
+        "speed": {name: shares(reports, name) for name in chosen.timed},
+        "parts": reports,
+        "device": device._asdict(),
+        "size": chosen.name,
+        "layers": {name: model["num_hidden_layers"] for name, model in chosen.timed.items()},
+        "workload": work._asdict(),
+        "seconds": round(schedule.elapsed()),
+        **harness.setting(),
+    }
+
+
+def _quick_compiling() -> str:
+    """Unoptimised CPU code, which is made in a third of the time. XLA aborts on a flag that it has dropped."""
+    return "--xla_backend_optimization_level=0" + " --xla_cpu_use_fusion_emitters=false" * (
+        jax.__version_info__ < (0, 11)
+    )
+
+
+def _checks(chosen: Sizes) -> list[Part]:
+    return [
+        *(
+            Part(f"{name}/{function.__name__}", function, (model, chosen.check_tokens))
+            for function in (model_checks.attention, model_checks.decoding)
+            for name, model in chosen.checked.items()
+        ),
+        Part("es", training_checks.es, (chosen.trained,)),
+        *(Part(name, training_checks.policy_gradients, (chosen.trained, name)) for name in ("grpo", "ppo")),
+    ]
+
+
+def shares(reports: Mapping[str, Mapping[str, Any]], model: str) -> dict[str, float | None]:
+    """A figure is None if a part that it needs did not get so far."""
+
+    def ratio(above: float | None, below: float | None) -> float | None:
+        return round(above / below, 3) if above and below else None
+
+    hardware, plan = reports["hardware"], reports[f"{model}/plan"]
+    inference, es, backward = (reports[f"{model}/{name}_speed"] for name in ("inference", "es", "backward"))
+    return {
+        "decoding_share_of_bandwidth": ratio(inference.get("decoding_gb_per_second"), hardware.get("gb_per_second")),
+        "prefill_share_of_matmul_rate": ratio(inference.get("prefill_tflops"), hardware.get("tflops")),
+        "backward_share_of_matmul_rate": ratio(backward.get("tflops"), hardware.get("tflops")),
+        "es_share_of_inference_speed": ratio(inference.get("generation_seconds"), es.get("generation_seconds")),
+        "es_peak_gb": es.get("peak_gb"),
+        "planned_peak_gb": plan.get("peak_gb"),
+    }
