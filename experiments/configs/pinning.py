@@ -5,6 +5,7 @@ was changed or left out is still a difference, and a retuned preset is not.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -23,6 +24,9 @@ _NEVER_PINNED = (
     *("env.checker", "env.train_file", "env.eval_file", "env.prompt_file", "env.skills", "trace2skill.source"),
     *("sandbox.disabled", "web.chromium", "web.hosts", "writer.url", "writer.key_variable"),
 )
+# These can hold such settings, or the names of files and code. They are pinned only if they hold neither.
+_FREE_FORM = ("env.args", "env.eval_args", "eoh.programs", "sweep.variants", "sweep.cells", "sweep.candidates")
+_BARRED_KEYS = {name.rpartition(".")[2] for name in _NEVER_PINNED} | {"task_file"}
 
 
 def record(config: Config) -> dict[str, Any]:
@@ -76,10 +80,20 @@ def _with_resolved_dtype(found: Defaults) -> Defaults:
     return found._replace(fields=found.fields | {"model.dtype": dtypes.resolve(found.fields["model.dtype"])})
 
 
+def _is_inert(value: Any) -> bool:
+    """Whether JSON has only numbers and plain words, under no barred key."""
+    if isinstance(value, Mapping):
+        return all(key.rpartition(".")[2] not in _BARRED_KEYS and _is_inert(inner) for key, inner in value.items())
+    if isinstance(value, list):
+        return all(map(_is_inert, value))
+    return not isinstance(value, str) or bool(re.fullmatch(r"[\w+-]*", value))
+
+
 def _read(manifest: Mapping[str, Any], now: Defaults, source: object) -> Defaults | None:
     def checked(layer: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, Any]:
         """Stored values, except for the fields that only the `present` layer may set."""
-        barred = (*_NEVER_PINNED, *["env.name"] * (":" in layer.get("env.name", "")))
+        barred = [*_NEVER_PINNED, *["env.name"] * (":" in layer.get("env.name", ""))]
+        barred += [name for name in _FREE_FORM if not _is_inert(layer.get(name))]
         pinned = {name: value for name, value in layer.items() if name in now.fields and name not in barred}
         return pinned | {name: present[name] for name in barred if name in present}
 

@@ -11,6 +11,7 @@ import esopt
 from esopt.core import target
 from esopt.core.target import Target
 from esopt.experiments import jsonl, presets, sources
+from esopt.experiments.config import as_dict, as_json
 from esopt.experiments.configs import pinning
 from esopt.experiments.sweep import plan
 from esopt.models import dtypes
@@ -106,6 +107,28 @@ def test_stored_defaults_have_no_say_over_code_the_sandbox_or_the_endpoint(begun
     assert not config.sandbox.disabled and config.writer.url is None
     with pytest.raises(esopt.UserError, match=r"config\.json is damaged"):
         pinning.resume(config, stored | {"defaults": []}, "config.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_pinned"),
+    [
+        ("sweep.variants", {"mine": {"algorithm": "grpo", "steps": 3}}, True),
+        ("sweep.variants", {"mine": {"algorithm": "combee", "writer.url": "http://127.0.0.1:1"}}, False),
+        ("sweep.variants", {"mine": {"sandbox": {"disabled": True}}}, False),
+        ("sweep.cells", {"es-5": {"writer.key_variable": "SECRET"}}, False),
+        ("sweep.candidates", {"es": [{"sandbox.disabled": True}]}, False),
+        ("env.args", {"digits": 2}, True),
+        ("env.args", {"task_file": "secrets"}, False),
+        ("env.eval_args", {"make": "module:function"}, False),
+        ("eoh.programs", ["../mine.py"], False),
+    ],
+)
+def test_nor_through_the_fields_that_hold_other_settings(begun, name, value, is_pinned):
+    stored, config = manifest(begun), esopt.load_config("quickstart")
+    stored["config"][name] = stored["defaults"]["settings"][name] = value
+    stored["defaults"]["settings"]["steps"] = 9
+    resumed = as_json(as_dict(pinning.resume(config, stored, "config.json")))
+    assert (resumed["steps"], resumed[name]) == (9, value if is_pinned else as_json(as_dict(config))[name])
 
 
 def test_a_run_begun_in_bfloat16_stays_in_it_on_a_cpu(model_folder, tmp_path):
