@@ -112,7 +112,8 @@ class StoredWeights(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         if not self._keeping:
             return self._read(name)
-        return np.asarray(_copy(self._kept_params()[name], ()))  # Of a copy, since an array holds on to its host value.
+        # Of a copy, since an array holds on to its host value. That has the device's layout, which a TPU may transpose.
+        return np.ascontiguousarray(_copy(self._kept_params()[name], ()))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.shapes)

@@ -1,12 +1,14 @@
 import json
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from jax.experimental.layout import Format, Layout
 
-from esopt.models import export
+from esopt.models import export, weights
 from esopt.models.architecture import read_architecture
 from esopt.models.config import ModelConfig
 from esopt.models.errors import UserError
@@ -112,3 +114,14 @@ def test_an_export_overwrites_nothing(model, tmp_path):
     with pytest.raises(UserError, match="not an empty folder"):
         export.save_model(lambda _: model.weights, model.folder, tmp_path, "float32")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_the_fingerprint_does_not_depend_on_the_layout_on_the_device(model, monkeypatch):
+    def transposed(tensor, _axes):
+        backwards = Format(Layout(tuple(reversed(range(tensor.ndim)))), tensor.sharding)
+        return jax.jit(jnp.copy, out_shardings=backwards)(tensor)
+
+    monkeypatch.setattr(weights, "_copy", transposed)
+    kept = Pretrained.find(model.config).weights
+    kept.keep_on_devices()
+    assert kept.fingerprint == Pretrained.find(model.config).weights.fingerprint
