@@ -5,11 +5,13 @@ import os
 import re
 from collections.abc import Iterator
 
-# What a network disk or a connection reports while it is down. A full disk or a missing right is not among them.
+# What a network disk or a connection reports while it is down. A full disk or a missing right is not among them, and
+# nor is having no route or name service, which is how a node that never has a network fails.
 _PASSING_ERRNOS = (
     *(errno.EIO, errno.ESTALE, errno.ESHUTDOWN, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN),
     *(errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETRESET, errno.ECONNRESET, errno.ECONNABORTED),
 )
+_HTTP_OUTAGE = re.compile("Timeout|RemoteProtocolError|^(Read|Write)Error")  # Each client has types of its own.
 _PASSING_STATUS = re.compile(r"(UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED):")  # Of XLA, gRPC and TensorStore.
 _TRANSPORT = re.compile(r"\b(gloo|nccl|megascale|coordination ?service)", re.IGNORECASE)
 _BROKEN_LINK = re.compile(
@@ -37,7 +39,7 @@ def _is_outage(error: BaseException) -> bool:
         return status >= 500 or status in (408, 429)
     if isinstance(error, OSError) and error.errno:
         return error.errno in _PASSING_ERRNOS
-    if "Timeout" in type(error).__name__:  # Each HTTP client has types of its own.
+    if _HTTP_OUTAGE.search(type(error).__name__):
         return True
     text = str(error)
     return bool(_PASSING_STATUS.match(text)) or any(os.strerror(number) in text for number in _PASSING_ERRNOS)

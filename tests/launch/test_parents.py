@@ -49,6 +49,9 @@ assert os.path.exists("reported/report.html")
 for name in ("es", "agent", "memory", "growth", "grpo", "learn"):
     check(130, "bench", name, f"--model={sys.argv[1]}", "--dtype=auto")
 check(130, "bench", "small")
+with mock.patch("subprocess.run", side_effect=KeyboardInterrupt):
+    for preset in ("lock", "skills"):
+        check(130, "plan", f"--config={preset}", "--memory_gb=1")
 """
 EAGER = """
 import jax.numpy as jnp
@@ -78,3 +81,11 @@ def test_arrays_that_a_users_file_makes_at_import_stay_on_the_parents_cpu(tmp_pa
     launch = ["launch", "slurm", "--minutes=9", "--dry_run", "--", *inner]
     before = PRELUDE.partition("from jax._src")[0]
     python(f"{before}assert cli.run({launch}) == 0 and os.environ['JAX_PLATFORMS'] == 'unavailable'", cwd=tmp_path)
+
+
+def test_so_do_those_of_a_config_file_unless_the_cells_run_in_the_parent(tmp_path):
+    (tmp_path / "eager.py").write_text(f"{EAGER}\nimport esopt\nget_config = lambda: esopt.load_config('lock')")
+    before, inner = PRELUDE.partition("from jax._src")[0], ["sweep", "--config=eager.py", "--workdir=w"]
+    for isolate, platforms in [("true", "cpu"), ("false", "unavailable")]:
+        asks = f"cli.esopt.sweep = lambda *_: sys.exit(sys.modules['jax'].config.jax_platforms != {platforms!r})"
+        python(f"{before}{asks}\ncli.run({[*inner, f'--config.sweep.isolate={isolate}']}); sys.exit(1)", cwd=tmp_path)

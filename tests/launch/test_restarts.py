@@ -48,6 +48,8 @@ def one_of_two(monkeypatch):
         (TimeoutError("Timeout waiting at barrier. RPC: /xla.coordination.CoordinationService/Barrier"), 69, False),
         (system_error(errno.ESTALE), 69, False),
         (TimeoutError("The read operation timed out"), 69, False),
+        (type("RemoteProtocolError", (Exception,), {})("Server disconnected without sending a response."), 69, False),
+        (system_error(errno.ENETUNREACH), 1, False),
         (ValueError(f"Error writing file [OS error 5: {os.strerror(errno.EIO)}]"), 69, False),
         (XlaError("INTERNAL: NCCL operation failed: invalid usage"), 1, True),
         (XlaError("INVALID_ARGUMENT: the kernel does not compile"), 1, True),
