@@ -14,7 +14,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
 
+from esopt.core import target
 from esopt.models import sharding
 from esopt.models.architecture import Architecture, DeltaNetSizes
 from esopt.models.attention import Positions
@@ -50,6 +52,8 @@ def _carry_on(
 
     def of_lanes(held: jax.Array, lanes: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
         rows, *given = lanes
+        if target.current().platform == "gpu":  # Or all rows are transposed before the loop, and back after it.
+            held = with_layout_constraint(held, Layout(tuple(range(held.ndim))))
         own, outputs = of_rows(jax.vmap(lambda shard, rows: shard[rows])(held, rows), *given)
         return jax.vmap(lambda shard, rows, own: shard.at[rows].set(own))(held, rows, own), outputs
 

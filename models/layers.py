@@ -107,6 +107,15 @@ class Dense(Perturbable):
         return self.with_vector(jnp.add, y.reshape(*x.shape[:-1], out), "bias", bias).reshape(y.shape)
 
 
+@jax.custom_jvp
+def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return table[ids].astype(jnp.float32)
+
+
+# Widened first, so that a token's gradients are summed in float32. In bfloat16 a frequent token's sum stalls.
+_look_up.defjvps(lambda change, _rows, _table, ids: change.astype(jnp.float32)[ids], None)
+
+
 class Embedding(Perturbable):
     vocab_size: int
     width: int
@@ -121,7 +130,7 @@ class Embedding(Perturbable):
         if isinstance(noise, Own):
             x = jax.vmap(lambda weight, ids: weight[ids])(noise.tensors, by_member).astype(jnp.float32)
         else:
-            x = self.weight[by_member].astype(jnp.float32)
+            x = _look_up(self.weight, by_member)
         if isinstance(noise, LowRank):
             x += matmul(jax.vmap(lambda rows, ids: rows.T[ids])(noise.rows, by_member), noise.columns)
         return x.reshape(*tokens.shape, self.width)

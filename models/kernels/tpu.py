@@ -24,8 +24,11 @@ Place = Callable[..., tuple[Any, Any]]  # From a grid step and the prefetched sc
 
 
 def padded_shape(queries: int, slots: int, width: int) -> tuple[int, int, int]:
-    grain = 16 if queries <= 64 else 128
-    return pl.cdiv(queries, grain) * grain, pl.cdiv(slots, 128) * 128, width
+    def padded(rows: int, grain: int) -> int:
+        grain = _TILE if rows > _TILE else grain  # Tiles must divide the rows, and small ones are slow.
+        return pl.cdiv(rows, grain) * grain
+
+    return padded(queries, 16 if queries <= 64 else 128), padded(slots, 128), width
 
 
 def _tile(array: jax.Array) -> int:

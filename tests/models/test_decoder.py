@@ -84,3 +84,12 @@ def test_the_triangular_inverse_and_its_gradient_match_a_general_one():
 
     slow = results(lambda matrix: jnp.linalg.inv(jnp.eye(11)[None] + jnp.tril(matrix, -1)))
     np.testing.assert_allclose(results(delta_net._unit_lower_inverse), slow, atol=1e-5)
+
+
+def test_a_frequent_tokens_gradient_does_not_stall_in_bfloat16(model):
+    def total(table):
+        weights = Weights({"model.embed_tokens.weight": table})
+        return decoder.embed(model.architecture, weights, jnp.ones((1, 1, 4096, 1), int)).sum()
+
+    gradient = jax.grad(total)(jnp.zeros((model.architecture.vocab_size, model.architecture.width), jnp.bfloat16))
+    assert gradient[:3, 0].tolist() == [0, 4096, 0]
