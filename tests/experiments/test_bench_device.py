@@ -65,11 +65,12 @@ def test_the_decoding_checks_notice_a_token_missing_from_the_cache(monkeypatch):
     assert verdicts(model_checks.decoding(MODEL, TOKENS)) == dict.fromkeys(names, False)
 
 
-def test_the_es_checks_notice_an_update_that_drifts(monkeypatch):
-    assert verdicts(training_checks.es(MODEL)) == {"step": True, "replay": True, "resume": True}
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_es_checks_notice_an_update_that_drifts(monkeypatch, rank):
+    assert verdicts(training_checks.es(MODEL, rank)) == {"step": True, "replay": True, "resume": True}
     right, calls = noise.coefficients, itertools.count(1)
     monkeypatch.setattr(noise, "coefficients", lambda *given: right(*given) * (1 + next(calls) / 50))
-    assert verdicts(training_checks.es(MODEL)) == {"step": False, "replay": False, "resume": False}
+    assert verdicts(training_checks.es(MODEL, rank)) == {"step": False, "replay": False, "resume": False}
 
 
 def test_the_policy_gradient_checks_notice_a_lost_update_and_a_stale_sampler(monkeypatch):

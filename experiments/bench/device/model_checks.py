@@ -28,12 +28,14 @@ _REPLY, _TURNS = 12, 2
 
 
 def attention(description: Description, tokens: int) -> Results:
-    """Fused against plain attention, on rows of uneven lengths that share prefixes."""
+    """Fused against plain attention, on packed rows of uneven lengths that share prefixes."""
     plain, fused = (random_model.architecture(description, kind) for kind in ("plain", "fused"))
     params, ids = random_model.params(plain, DTYPE), _random_ids(plain, tokens)
     for place, (member, row) in enumerate(np.ndindex(_SHAPE)):
         ids[member, row, tokens - place * tokens // 7 :] = PAD
     sequences = as_sequences(ids, shared=tokens // 3)
+    if not plain.delta_net:  # A recurrent model has no packed rows.
+        sequences = _with_branches(sequences)
     (gradient, logprobs), (plain_gradient, plain_logprobs) = (
         jax.device_get(backward(architecture, params, sequences)) for architecture in (fused, plain)
     )
@@ -64,6 +66,14 @@ def as_sequences(ids: np.ndarray, shared: int) -> scoring.Sequences:
     sources = np.broadcast_to(np.arange(rest.shape[-1], dtype=np.int32), rest.shape)
     arrays: Any = (ids[:, :1, :shared, None], rest[..., None], sources, targets, np.zeros_like(sources))
     return scoring.Sequences(*arrays)
+
+
+def _with_branches(sequences: scoring.Sequences) -> scoring.Sequences:
+    """Each row becomes three, one after another, that continue a third, two thirds and all of the prefix."""
+    shared, tokens = sequences.prefix.shape[2], sequences.rest.shape[2]
+    branch, place = np.divmod(np.arange(tokens, dtype=np.int32), -(-tokens // 3))
+    forks: Any = np.broadcast_to(np.stack([(branch + 1) * shared // 3, place], -1), (*_SHAPE, tokens, 2))
+    return sequences._replace(forks=forks)
 
 
 @compiling.program(static_argnums=0)

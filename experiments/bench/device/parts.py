@@ -28,6 +28,7 @@ class Part(NamedTuple):
     name: str
     function: Callable[..., Results]
     arguments: tuple[Any, ...] = ()
+    xla_flags: str = ""
 
 
 def check(name: str, error: float, tolerance: float) -> dict[str, Any]:
@@ -50,7 +51,8 @@ def run(part: Part, seconds: float, environment: Mapping[str, str]) -> dict[str,
         path = Path(folder, "results.jsonl")
         path.touch()
         # With TMPDIR, a part that is killed leaves no files behind.
-        exit_status = _execute(part, path, seconds, workers.child_environment() | {"TMPDIR": folder, **environment})
+        added = {"TMPDIR": folder, "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {part.xla_flags}".strip()}
+        exit_status = _execute(part, path, seconds, {**workers.child_environment(), **added, **environment})
         *whole_lines, _ = path.read_text().split("\n")
     results = {name: value for line in whole_lines for name, value in json.loads(line).items()}
     if exit_status is None:

@@ -151,7 +151,7 @@ def _es_config(work: Work, more: dict[str, Any] | None = None) -> Config:
         "es.population": work.members,
         "es.scale": "absolute",
         "es.schedule": "constant",
-        "es.sigma_start": 2e-3,
+        "es.sigma_start": 0.05,  # Enough to change the replies, or there would be no update to time.
         "es.step_size": 1e-3,
     }
     return esopt.load_config(Config(), settings | (more or {}))

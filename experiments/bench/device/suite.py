@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import math
-import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,10 +44,8 @@ class Schedule:
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
-    def run(self, wanted: Sequence[Part], at_once: int = 1, xla_flags: str = "") -> Reports:
-        environment = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {xla_flags}".strip()}
-        if at_once > 1:
-            environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    def run(self, wanted: Sequence[Part], at_once: int = 1) -> Reports:
+        environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if at_once > 1 else {}
 
         def report(part: Part) -> tuple[str, dict[str, Any]]:
             result = parts.run(
@@ -62,7 +59,7 @@ class Schedule:
 
 
 def measure(device: Device, chosen: Sizes, repeats: int, schedule: Schedule) -> dict[str, Any]:
-    checks, work = _checks(chosen), chosen.work
+    checks, work = _checks(chosen, device.platform), chosen.work
     plans = [Part(f"{name}/plan", speed.plan, (model, work, device)) for name, model in chosen.timed.items()]
     timed = [Part("hardware", speed.hardware, (work, repeats))] + [
         Part(f"{name}/{function.__name__}_speed", function, (model, work, repeats))
@@ -71,11 +68,10 @@ def measure(device: Device, chosen: Sizes, repeats: int, schedule: Schedule) -> 
     ]
     # What is not timed mostly compiles, so it shares the device. Only one process can hold a TPU.
     at_once = 1 if device.platform == "tpu" else max(min(machine.cores(), int(device.memory / _BYTES_FOR_A_CHECK)), 1)
-    flags = _quick_compiling() if device.platform == "cpu" else ""
     if at_once > 1:
-        reports = schedule.run(checks + plans, at_once, flags) | schedule.run(timed)
+        reports = schedule.run(checks + plans, at_once) | schedule.run(timed)
     else:
-        reports = schedule.run(checks, 1, flags) | schedule.run(timed + plans)
+        reports = schedule.run(checks + timed + plans)
     return {
         "correct": all(reports[part.name]["status"] == "ok" for part in checks),
         "not_ok": {name: report["status"] for name, report in reports.items() if report["status"] != "ok"},
@@ -97,15 +93,19 @@ def _quick_compiling() -> str:
     )
 
 
-def _checks(chosen: Sizes) -> list[Part]:
+def _checks(chosen: Sizes, platform: str) -> list[Part]:
+    flags = _quick_compiling() if platform == "cpu" else ""
+    # A GPU's atomic sums of gradients have no fixed order, so without this a resume would differ in its last bits.
+    repeatable = "--xla_gpu_deterministic_ops=true" if platform == "gpu" else flags
     return [
         *(
-            Part(f"{name}/{function.__name__}", function, (model, chosen.check_tokens))
+            Part(f"{name}/{function.__name__}", function, (model, chosen.check_tokens), flags)
             for function in (model_checks.attention, model_checks.decoding)
             for name, model in chosen.checked.items()
         ),
-        Part("es", training_checks.es, (chosen.trained,)),
-        *(Part(name, training_checks.policy_gradients, (chosen.trained, name)) for name in ("grpo", "ppo")),
+        Part("es", training_checks.es, (chosen.trained, 1), flags),
+        Part("dense_es", training_checks.es, (chosen.trained, 0), flags),
+        *(Part(name, training_checks.policy_gradients, (chosen.trained, name), repeatable) for name in ("grpo", "ppo")),
     ]
 
 

@@ -43,8 +43,9 @@ class Babble:
         return self._chance.randbytes(2).hex(), zlib.crc32(reply.encode()) / 2**32, False, False, {}
 
 
-def es(description: Description) -> Results:
-    with _trained(description, "es") as (config, workdir):
+def es(description: Description, rank: int) -> Results:
+    settings = {"population": 4 * jax.device_count(), "step_size": _STEP_SIZE, "rank": rank}
+    with _trained(description, "es", settings) as (config, workdir):
         start, first = _read(Path(config.model.name)), _exported(workdir, step=1)
         yield check("step", _spacings_from_the_formula(config, workdir, start, first), 1.01)
         last = _exported(workdir)
@@ -53,7 +54,9 @@ def es(description: Description) -> Results:
 
 
 def policy_gradients(description: Description, algorithm: str) -> Results:
-    with _trained(description, algorithm) as (config, workdir):
+    settings = {"group_size": 4, "learning_rate": 0.02, "optimizer": "adam"}
+    settings |= {"critic_warmup": 0} if algorithm == "ppo" else {}
+    with _trained(description, algorithm, settings) as (config, workdir):
         start, first = _read(Path(config.model.name)), _exported(workdir, step=1)
         stuck = [name for name in start if not 0 < np.abs(first[name] - start[name]).max() < np.inf]
         yield check("step", len(stuck), 0)
@@ -64,13 +67,8 @@ def policy_gradients(description: Description, algorithm: str) -> Results:
 
 
 @contextlib.contextmanager
-def _trained(description: Description, algorithm: str) -> Iterator[tuple[Config, Path]]:
-    members, tasks = 4 * jax.device_count(), 2 * jax.device_count()
-    own: dict[str, Any] = {"group_size": 4, "learning_rate": 0.02, "optimizer": "adam"}
-    if algorithm == "es":
-        own = {"population": members, "step_size": _STEP_SIZE}
-    elif algorithm == "ppo":
-        own["critic_warmup"] = 0
+def _trained(description: Description, algorithm: str, of_algorithm: dict[str, Any]) -> Iterator[tuple[Config, Path]]:
+    tasks = 2 * jax.device_count()
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "algorithm": algorithm,
@@ -87,7 +85,8 @@ def _trained(description: Description, algorithm: str) -> Iterator[tuple[Config,
             "eval_sampling.temperature": 1.0,
             "rollout.max_context": 128,
         }
-        config = esopt.load_config(Config(), settings | {f"{algorithm}.{name}": value for name, value in own.items()})
+        settings |= {f"{algorithm}.{name}": value for name, value in of_algorithm.items()}
+        config = esopt.load_config(Config(), settings)
         esopt.train(config, Path(folder, "run"))
         yield config, Path(folder, "run")
 
@@ -124,14 +123,15 @@ def _spacings_from_the_formula(config: Config, workdir: Path, start: Tensors, mo
     if not by_pair.any():
         raise RuntimeError("The rewards were tied, so there is no update to check.")
     key, gaps = seeds.stream_key(config.seed, seeds.Stream.NOISE, 0), []
-    longest = max(sum(tensor.shape) if tensor.ndim == 2 else tensor.size for tensor in start.values())
+    factored = {name for name, tensor in start.items() if tensor.ndim == 2 and config.es.rank}
+    longest = max(sum(tensor.shape) if name in factored else tensor.size for name, tensor in start.items())
     for name, tensor in start.items():
         words = np.frombuffer(hashlib.blake2b(name.encode(), digest_size=8).digest(), "<u4")
         exact, size = tensor.astype(np.float64), _STEP_SIZE * header["scales"][name]
         for pair, weight in enumerate(by_pair):
             # A shorter draw is the start of a longer one, so one program serves all tensors.
             normals = np.asarray(jax.random.normal(seeds.fold(key, *words, pair), (longest,)), np.float64)
-            if tensor.ndim == 2:
+            if name in factored:
                 exact += size * weight * np.outer(*np.split(normals[: sum(tensor.shape)], tensor.shape[:1]))
             else:
                 exact += size * weight * normals[: tensor.size].reshape(tensor.shape)
