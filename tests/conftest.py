@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+from pathlib import Path
 
 import huggingface_hub.constants
 import jax
@@ -66,6 +67,14 @@ def shared_warm_starts(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # By default it would move along.
         yield
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_code():
+    """Each kernel takes memory mappings, and at Linux's limit of 65,530 the compiler crashes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True)

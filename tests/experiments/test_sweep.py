@@ -157,8 +157,9 @@ def test_parts_at_the_same_time_equal_the_whole(finished, tmp_path, monkeypatch)
             esopt.sweep(config, tmp_path)
         assert runs.snapshot(tmp_path) == before
         with subprocess.Popen([sys.executable, "-c", script], cwd=runs.ROOT) as other:
-            run(store, cell)
+            met_outage = run(store, cell)
         ran.append((cell.name, other.returncode))
+        return met_outage
 
     monkeypatch.setattr(cells, "run", beside_the_other)
     assert len(esopt.sweep(config, tmp_path, part="1/2")) == 2 and ran == [("es-1", 0)]
