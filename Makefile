@@ -33,6 +33,7 @@ test-docs: $(VENV)/.test
 
 test-compile: $(VENV)/cuda/.compile
 	$(VENV)/cuda/bin/python -m pytest -m compile -n 2 tests/compile
+	$(VENV)/cuda/bin/python -m pytest -n 2 tests/models/test_attention.py
 
 test-slurm: $(VENV)/.test
 	$(PYTEST) -m slurm
@@ -68,7 +69,7 @@ $(VENV)/.peers: $(VENV)/.core
 	@touch $@
 
 # An environment of its own: without NVIDIA's libraries, the CUDA plugin makes JAX log an error whenever it starts.
-$(VENV)/cuda/.compile: setup.cfg | $(BIN)/pip
-	$(BIN)/python -m venv $(@D)
+$(VENV)/cuda/.compile: setup.cfg
+	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable ".[cuda-compile]" pytest pytest-xdist
 	@touch $@

@@ -105,10 +105,14 @@ def _measure(request: footprint.Request) -> dict[str, Any]:
         [sys.executable, "-m", footprint.__name__],
         input=json.dumps(request),
         env=workers.child_environment() | (gpus.compiler_environment() if request.gpu else simulated),
-        stdout=subprocess.PIPE,
+        capture_output=True,  # XLA logs errors about any program that does not fit.
         text=True,
-        check=True,
     )
+    if child.returncode:
+        raise UserError(
+            f"The compiler's process ended with status {child.returncode}. If it was killed, this machine may lack the "
+            f"memory. Its last words:\n{child.stderr[-2000:]}"
+        )
     found = json.loads(child.stdout)
     if "error" in found:
         raise UserError(found["error"])

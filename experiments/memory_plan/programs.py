@@ -137,16 +137,16 @@ def lower_prefill(architecture: Architecture, weights: Weights, states: States) 
 
 
 def lower_decode(
-    architecture: Architecture, sampling: SamplingConfig, weights: Weights, states: States
+    architecture: Architecture, sampling: SamplingConfig, weights: Weights, states: States, width: int
 ) -> jax.stages.Lowered:
-    """With a lane for every row."""
+    """With `width` lanes on each shard."""
     assert sampling.max_new_tokens is not None
     shards, rows = states[0][0].shape[:2]
     mask = _array(shards, rows, architecture.vocab_size, dtype=bool)
     return decoding.decode.lower(
         architecture,
         sampling,
-        rows,
+        width,
         weights,
         _array(1, architecture.vocab_size),
         _keys(shards * rows),
@@ -172,7 +172,14 @@ def describe(config: Config, memory: float) -> Run:
         states = compiled = empty_states(architecture, (shards, rows), capacity, weights.dtype)
         if target.current() == target.SIMULATED:  # For one row, the CPU's compiler would copy the weights.
             compiled = empty_states(architecture, (shards, max(rows, 2)), capacity, np.float32)
-        programs = {"decode": lower_decode(architecture, sampling, _as_compiled(weights), compiled)}
+        # With fewer lanes than rows, recurrent states are copied out and back.
+        widest = compiled[0][0].shape[1]
+        widths = {"decode": widest, "narrow decode": lanes.for_writing(widest, widest // 2)[0]}
+        programs = {
+            name: lower_decode(architecture, sampling, _as_compiled(weights), compiled, width)
+            for name, width in widths.items()
+            if name == "decode" or width < widest
+        }
         programs |= lower_prefill(architecture, _as_compiled(weights), compiled)
         return Phase(added.arrays | {"cache": states}, added.programs | programs)
 

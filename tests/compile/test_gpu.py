@@ -8,6 +8,7 @@ import pytest
 from esopt.experiments.bench.shapes import QWEN3_4B, QWEN3_5_4B, QWEN3_5_27B
 from esopt.experiments.memory_plan import footprint
 from esopt.launch import cli
+from esopt.models.kernels import fused
 from tests.compile import absent
 
 pytestmark = pytest.mark.compile
@@ -53,6 +54,27 @@ def test_decoding_copies_no_cache_and_noise_adds_three_kernels_a_layer(tmp_path,
 
     with footprint.on_gpus("h100"):
         assert 0 < added_by_noise(2 * layers) - added_by_noise(layers) <= 3 * layers
+
+
+@pytest.mark.parametrize("model", [1, 2])
+def test_prefill_copies_no_cache(tmp_path, model):
+    settings = BATCH | {"rollout.chunk_size": 1024, "tasks_per_step": 128, "mesh.model": model}
+    with footprint.on_gpus("h100", model, devices=model**2):
+        rollouts = absent.describe(tmp_path, QWEN3_5_4B, 4, settings).phases["rollouts"]
+        for state in rollouts.arrays["cache"][-2:]:
+            working = footprint.working_bytes(rollouts.programs[f"prefill {type(state).__name__}"])
+            assert working < 0.8 * footprint.bytes_on_device(state[0])
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="This JAX cannot build them.")
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_the_kernels_for_mosaic_gpu_compile(tmp_path, monkeypatch, gpu):
+    monkeypatch.setattr(fused, "_has_triton", lambda: False)
+    wide_heads = {**QWEN3_5_4B, "full_attention_interval": 1, "vocab_size": 1024}
+    with footprint.on_gpus(gpu):
+        run = absent.describe(tmp_path, wide_heads, 1, {"algorithm": "grpo", "grpo.kl_weight": 0})
+        for program in (run.phases["rollouts"].programs["decode"], run.phases["update"].programs["gradient"]):
+            assert "mosaic_gpu" in program.compile().as_text()
 
 
 def test_two_hosts_of_eight_each_hold_a_sixteenth_of_the_moments_and_gradients(tmp_path):
