@@ -30,7 +30,8 @@ def shrunk(words, model_folder):
         tiny |= {} if config.model.name == "small" else {"model.name": str(model_folder)}
         flags |= dict(word.split("=", 1) for word in runs.as_flags(preset, tiny))
     if words[0] == "plan":
-        flags |= {"--config.rollout.max_context": "32"}
+        flags |= {"--config.rollout.max_context": "32", "--memory_gb": "1"}
+        flags.pop("--device", None)  # tests/compile has that.
     return [f"{name}={value}" if value else name for name, value in flags.items()]
 
 
