@@ -20,8 +20,14 @@ def _options(platform: str, skipped_on_a_cpu: Sequence[str]) -> dict[str, Any] |
             # The default order starts all that can start, and so holds every layer's temporaries at once.
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         }
-    # To merge matmuls that share an input, XLA would copy their weights into one matrix at every token.
-    return {"xla_gpu_dot_merger_threshold_mb": 0} if platform == "gpu" else None
+    if platform == "gpu":
+        return {
+            # To merge matmuls that share an input, XLA would copy their weights into one matrix at every token.
+            "xla_gpu_dot_merger_threshold_mb": 0,
+            # To spare the noise's product a rounding, it would write a matmul's input in float32 too.
+            "xla_allow_excess_precision": False,
+        }
+    return None
 
 
 class Program:

@@ -7,6 +7,7 @@ Each head keeps a matrix S. A token with query q, key k, value v, log-decay g an
 Axes: P members, B rows or lanes, T tokens, C channels, H value heads, K key width, V value width, N chunks of L tokens.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -172,7 +173,10 @@ def _read_token(matrices: jax.Array, token: tuple[jax.Array, ...]) -> tuple[jax.
     """The rule itself, in two passes over S: one reads it, and one updates it in place."""
     query, key, value, log_decay, strength = (each[:, :, 0] for each in token)
     decay = jnp.exp(log_decay)
-    expected, recalled = (decay * jnp.sum(probe[..., None, :] * matrices, axis=-1) for probe in (key, query))
+    # One reduction with two results. Of two, the second could come after the update, which would then copy S.
+    products = [probe[..., None, :] * matrices for probe in (key, query)]
+    reads = jax.lax.reduce(products, [0.0, 0.0], functools.partial(jax.tree.map, jnp.add), [4])
+    expected, recalled = (decay * read for read in jax.lax.optimization_barrier(reads))
     update = strength * (value - expected)
     output = recalled + jnp.sum(query * key, axis=-1, keepdims=True) * update
     return decay[..., None] * matrices + update[..., None] * key[..., None, :], output[:, :, None]

@@ -75,14 +75,6 @@ def measure(config: Config, memory: float) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def on_gpus(gpu: str, model: int = 1, devices: int = 1, processes: int = 1) -> Iterator[None]:
-    """Programs are lowered for this mesh of absent GPUs. The process needs `gpus.compiler_environment`."""
-    card = gpus.GPUS[gpu]
-    with target.compiling_for(card.target), mesh.use(model, gpus.devices(card, devices, processes), processes):
-        yield
-
-
-@contextlib.contextmanager
 def _on_simulated_devices(model: int, processes: int) -> Iterator[None]:
     with target.compiling_for(target.SIMULATED), mesh.use(model, processes=processes):
         yield
@@ -93,7 +85,7 @@ def main() -> None:
     try:
         config = load_config(Config(), settings)
         model = config.mesh.model
-        with on_gpus(gpu, model, devices, processes) if gpu else _on_simulated_devices(model, processes):
+        with gpus.use(gpu, model, devices, processes) if gpu else _on_simulated_devices(model, processes):
             print(json.dumps(measure(config, memory)))
     except UserError as error:
         print(json.dumps({"error": str(error)}))

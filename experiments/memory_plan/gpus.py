@@ -1,10 +1,19 @@
 """GPUs that XLA's CUDA compiler can build for on a machine that has none."""
 
+import contextlib
 import importlib.metadata
 import os
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
+from unittest import mock
 
+import jax
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from esopt.core import target
 from esopt.core.target import Target
+from esopt.distributed import mesh
 from esopt.models.errors import UserError, require
 
 
@@ -20,10 +29,6 @@ class GPU(NamedTuple):
     cache: int
     bandwidth: int  # In a second.
     memory: int
-
-    @property
-    def target(self) -> Target:
-        return Target("gpu", self.compute_capability)
 
 
 _H100 = GPU("NVIDIA H100 80GB HBM3", 9, 132, 128, 228 << 10, 1.98, 50 << 20, 3352 * 10**9, 81_042 << 20)
@@ -49,7 +54,7 @@ platform_name: "CUDA"  device_description_str: "{gpu.name}"  dnn_version_info {{
 
 
 def compiler_environment() -> dict[str, str]:
-    """For a process that is to call `devices`. XLA looks for ptxas and libdevice when it starts."""
+    """For a process that is to call `use`. XLA looks for ptxas and libdevice when it starts."""
     for module in ("jax_cuda13_plugin", "nvidia.cu13.nvvm"):
         require(module, "cuda-compile", "A plan for a GPU")
     plugin, jaxlib = map(importlib.metadata.version, ("jax-cuda13-plugin", "jaxlib"))
@@ -65,10 +70,21 @@ def compiler_environment() -> dict[str, str]:
     }
 
 
-def devices(gpu: GPU, count: int, processes: int) -> list[Any]:
-    """They can be compiled for, and hold no array."""
-    from jax.experimental import topologies
-
+@contextlib.contextmanager
+def use(name: str, model: int = 1, devices: int = 1, processes: int = 1) -> Iterator[None]:
+    """Enters a mesh of absent GPUs, which can be compiled for and hold no array."""
+    gpu = GPUS[name]
     description = _DESCRIPTION.format(gpu=gpu, block_memory=gpu.shared_memory - 1024)  # CUDA keeps 1 kB for itself.
-    shape = f"1x{processes}x{count // processes}"
-    return topologies.get_topology_desc(gpu.name, "cuda", target_config=description, topology=shape).devices
+    shape = f"1x{processes}x{devices // processes}"
+    absent = topologies.get_topology_desc(gpu.name, "cuda", target_config=description, topology=shape).devices
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(target.compiling_for(Target("gpu", gpu.compute_capability)))
+        stack.enter_context(mesh.use(model, absent, processes))
+        # Pallas asks the abstract mesh which GPU it builds for. One device has no mesh,
+        if devices == 1:
+            named = AbstractMesh((), (), abstract_device=AbstractDevice(gpu.name, None, "gpu"))
+            stack.enter_context(jax.sharding.use_abstract_mesh(named))
+        # and Mosaic GPU assumes an H100 unless it finds this attribute, which JAX has no way to give.
+        capability = f"{gpu.compute_capability}.0"
+        stack.enter_context(mock.patch.object(AbstractDevice, "compute_capability", capability, create=True))
+        yield

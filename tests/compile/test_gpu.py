@@ -5,8 +5,9 @@ import json
 import jax
 import pytest
 
+from esopt.experiments.bench import harness
 from esopt.experiments.bench.shapes import QWEN3_4B, QWEN3_5_4B, QWEN3_5_27B
-from esopt.experiments.memory_plan import footprint
+from esopt.experiments.memory_plan import footprint, gpus
 from esopt.launch import cli
 from esopt.models.kernels import fused
 from tests.compile import absent
@@ -18,7 +19,7 @@ BATCH = {"es.rank": 1, "rollout.max_context": 2048, "rollout.chunk_size": 256, "
 
 def gradient_gb(folder, description, layers, tokens):
     settings = {"algorithm": "grpo", "rollout.max_context": tokens, "grpo.micro_batch_tokens": tokens}
-    with footprint.on_gpus("h100"):
+    with gpus.use("h100"):
         run = absent.describe(folder, description, layers, settings)
         return footprint.working_bytes(run.phases["update"].programs["gradient"]) / 1e9
 
@@ -35,7 +36,7 @@ def test_the_gradient_of_the_math_preset_leaves_room_for_all_layers(tmp_path):
 
 def test_plain_attention_holds_no_whole_matrix_of_scores(tmp_path):
     settings = {"algorithm": "grpo", "model.attention": "plain", "grpo.kl_weight": 0}
-    with footprint.on_gpus("h100"):
+    with gpus.use("h100"):
         gradient = absent.describe(tmp_path, QWEN3_4B, 1, settings).phases["update"].programs["gradient"]
         assert footprint.working_bytes(gradient) < 14e9  # The scores of 32 heads would take 69 GB in bfloat16.
 
@@ -52,14 +53,14 @@ def test_decoding_copies_no_cache_and_noise_adds_three_kernels_a_layer(tmp_path,
             assert "while" not in absent.kernels_of_a_token(program)
         return len(absent.kernels_of_a_token(noisy)) - len(absent.kernels_of_a_token(plain))
 
-    with footprint.on_gpus("h100"):
+    with gpus.use("h100"):
         assert 0 < added_by_noise(2 * layers) - added_by_noise(layers) <= 3 * layers
 
 
 @pytest.mark.parametrize("model", [1, 2])
 def test_prefill_copies_no_cache(tmp_path, model):
     settings = BATCH | {"rollout.chunk_size": 1024, "tasks_per_step": 128, "mesh.model": model}
-    with footprint.on_gpus("h100", model, devices=model**2):
+    with gpus.use("h100", model, devices=model**2):
         rollouts = absent.describe(tmp_path, QWEN3_5_4B, 4, settings).phases["rollouts"]
         for state in rollouts.arrays["cache"][-2:]:
             working = footprint.working_bytes(rollouts.programs[f"prefill {type(state).__name__}"])
@@ -68,17 +69,22 @@ def test_prefill_copies_no_cache(tmp_path, model):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="This JAX cannot build them.")
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
-def test_the_kernels_for_mosaic_gpu_compile(tmp_path, monkeypatch, gpu):
-    monkeypatch.setattr(fused, "_has_triton", lambda: False)
+def test_the_kernels_for_mosaic_gpu_compile(tmp_path, gpu):
+    with harness.new_process() as process:  # Mosaic GPU keeps to the first GPU that it builds for.
+        assert process.submit(calls_of_mosaic_gpu, tmp_path, gpu).result() == [True, True]
+
+
+def calls_of_mosaic_gpu(folder, gpu):
+    fused._has_triton = lambda: False
     wide_heads = {**QWEN3_5_4B, "full_attention_interval": 1, "vocab_size": 1024}
-    with footprint.on_gpus(gpu):
-        run = absent.describe(tmp_path, wide_heads, 1, {"algorithm": "grpo", "grpo.kl_weight": 0})
-        for program in (run.phases["rollouts"].programs["decode"], run.phases["update"].programs["gradient"]):
-            assert "mosaic_gpu" in program.compile().as_text()
+    with gpus.use(gpu):
+        run = absent.describe(folder, wide_heads, 1, {"algorithm": "grpo", "grpo.kl_weight": 0})
+        programs = run.phases["rollouts"].programs["decode"], run.phases["update"].programs["gradient"]
+        return ['custom_call_target="mosaic_gpu' in program.compile().as_text() for program in programs]
 
 
 def test_two_hosts_of_eight_each_hold_a_sixteenth_of_the_moments_and_gradients(tmp_path):
-    with footprint.on_gpus("h100", model=4, devices=16, processes=2):
+    with gpus.use("h100", model=4, devices=16, processes=2):
         run = absent.describe(tmp_path, QWEN3_5_27B, 4, {"algorithm": "grpo", "mesh.model": 4}, "sudoku_paper")
         update = run.phases["update"]
         compiled = update.programs["gradient"].compile()
