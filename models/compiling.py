@@ -15,8 +15,9 @@ LOOP_PASSES = ("simplify-while-loops", "while-loop-invariant-code-motion", "whil
 def _options(platform: str, skipped_on_a_cpu: Sequence[str]) -> dict[str, Any] | None:
     if platform in ("cpu", target.SIMULATED.platform):
         return {
-            # The first drops optimisation barriers before fusion, which also undoes every rematerialisation.
-            "xla_disable_hlo_passes": ",".join(["cse_barrier_expander", *skipped_on_a_cpu]),
+            # The first drops optimisation barriers before fusion, which also undoes every rematerialisation. The second
+            # and the simplifier undo each other's work for 50 rounds, which doubles the time to compile.
+            "xla_disable_hlo_passes": ",".join(["cse_barrier_expander", "reshape-mover", *skipped_on_a_cpu]),
             # The default order starts all that can start, and so holds every layer's temporaries at once.
             "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
         }
