@@ -20,6 +20,7 @@ from esopt.models import sharding
 from esopt.models.sharding import Axes, Shape
 
 _STACKS_IN_A_MODEL = 16
+_BESIDE_A_COPY = 2**25  # Bytes. Stacks of dense noise come on top of a copy of the model, so they set the peak.
 _LARGE = 2**15  # Entries.
 
 
@@ -112,7 +113,8 @@ def overwrite(
 def _stacks(layouts: Sequence[Layout], entry_bytes: int | None) -> Iterator[tuple[Layout, list[int]]]:
     """A stack is as large as the largest tensor at most, or a sixteenth of all tensors if that is more."""
     sizes = [layout.nbytes for layout in layouts]
-    room = max([*sizes, sum(sizes) // _STACKS_IN_A_MODEL])
+    largest = max(sizes, default=0)
+    room = max(min(largest, _BESIDE_A_COPY) if entry_bytes else largest, sum(sizes) // _STACKS_IN_A_MODEL)
     alike = collections.defaultdict(list)
     for place, layout in enumerate(layouts):
         alike[layout].append(place)
