@@ -128,7 +128,8 @@ def draw_members(
     @functools.partial(jax.jit, static_argnums=0)  # So that tensors which are alike share one trace.
     def cut(layout: Layout, index: jax.Array, normals: jax.Array, sizes: jax.Array) -> LowRank | jax.Array:
         drawn = _drawn_shape(layout.shape, rank)
-        normals = normals[:, : math.prod(drawn)].reshape(len(pairs), *drawn)
+        # Whole on each model shard. A sharded bias would otherwise shard the stack, and every cut would cross devices.
+        normals = sharding.constrain(normals[:, : math.prod(drawn)].reshape(len(pairs), *drawn), (members,))
         return _scaled(normals, sizes[index], layout.shape, rank, (members, *layout.axes))
 
     def finish(place: int, index: jax.Array, normals: jax.Array) -> LowRank | jax.Array:

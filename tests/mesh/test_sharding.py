@@ -141,6 +141,15 @@ def test_a_step_on_a_mesh_is_the_step_on_one_device(uneven_folder, hybrid, small
         np.testing.assert_allclose(ours.params[name], theirs.params[name], atol=1e-5, err_msg=name)
 
 
+@pytest.mark.parametrize("algorithm", ["es", "grpo"])
+def test_fused_attention_with_repeated_key_heads_takes_the_step_of_plain_attention(model_folder, algorithm):
+    config = runs.config(model_folder, algorithm=algorithm)
+    _, plain, _ = take_steps(config, (1, 1))
+    _, fused, _ = take_steps(esopt.load_config(config, {"model.attention": "fused"}), (2, 4))
+    assert [each.tokens.tolist() for each in fused.episodes] == [each.tokens.tolist() for each in plain.episodes]
+    assert fused.metrics == pytest.approx(plain.metrics, rel=1e-3, abs=1e-4)
+
+
 def test_narrowed_lanes_on_a_mesh_play_the_episodes_of_one_device(uneven_folder, monkeypatch):
     monkeypatch.setattr(lanes, "CPU", lanes.CPU._replace(fewest_writing=2))
     widths, for_writing = set(), lanes.for_writing
@@ -174,15 +183,19 @@ def test_what_crosses_the_population_axis(uneven_folder, programs, rank, optimiz
     )
     assert report.metrics["es/tied_populations"] == 0
     found = [(program.name, *traffic(program.to_string(), model=2)) for program in programs]
-    assert {"jit_prefill", "jit_decode", "jit_weighted_sum", "jit_move"} <= {name for name, _, _ in found}
-    assert {name for name, _, within in found if max(within, default=0) > 1} == {"jit_prefill", "jit_decode"}
+    update = "jit__optimise" if optimizer else "jit__move"
+    assert {"jit_draw_members" if rank else "jit__draw_copy", update} <= {name for name, _, _ in found}
+    of_the_model = {"jit_embed_pieces", "jit_prefill_block", "jit_decode"}
+    # The update sends only whether each tensor is finite.
+    assert {name for name, _, within in found if max(within, default=0) > len(start)} == of_the_model
     replies = len(report.episodes) * 4  # Tokens, or their log-probabilities, for the environments to read.
     large = [(name, crossing) for name, crossing, _ in found if max(crossing, default=0) > replies]
     if rank:
         assert replies < min(tensor.size for tensor in start.values() if tensor.ndim == 2) / 20
         assert not large
-    else:  # One all-reduce for each tensor.
-        assert large and all(name == "jit_weighted_sum" and len(crossing) == 1 for name, crossing in large)
+    else:  # All-reduces of one tensor's sum.
+        assert [name for name, _ in large] == [update]
+        assert max(large[0][1]) <= max(tensor.size for tensor in start.values())
 
 
 def test_a_long_prompt_does_not_flood_the_devices(model):
@@ -260,13 +273,13 @@ def test_uneven_replicas_share_the_backward_pass(counts):
 def test_weights_are_read_shard_by_shard(model, monkeypatch):
     put, largest = sharding.put_weight, {}
 
-    def watched(name, shape, read):
+    def watched(name, shape, read, rule):
         def watched_read(slices):
             shard = read(slices)
             largest[name] = max(largest.get(name, 0), shard.size)
             return shard
 
-        return put(name, shape, watched_read)
+        return put(name, shape, watched_read, rule)
 
     monkeypatch.setattr(sharding, "put_weight", watched)
     with mesh(2, 4):
