@@ -15,6 +15,7 @@ from esopt.config import ESConfig
 from esopt.models import compiling, sharding
 from esopt.models.decoder import Params, Weights
 from esopt.models.layers import Own
+from esopt.rl import machine
 from esopt.stacking import Layout
 
 _HOST, _DEVICE = "pinned_host", "device"
@@ -175,5 +176,6 @@ class NoisyPopulation:
         finally:
             while self._working_copy:
                 self._working_copy.popitem()[1].delete()  # A traceback may still hold it.
+            machine.return_freed_memory()  # Or the update's working memory would come on top of the copy's.
             for name in parked:
                 self._centre[name] = _moved(self._centre[name], _DEVICE)

@@ -111,7 +111,10 @@ def overwrite(
 
 
 def _stacks(layouts: Sequence[Layout], entry_bytes: int | None) -> Iterator[tuple[Layout, list[int]]]:
-    """A stack is as large as the largest tensor at most, or a sixteenth of all tensors if that is more."""
+    """A stack is as large as the largest tensor at most, or a sixteenth of all tensors if that is more.
+
+    For a stack of draws, that tensor counts only up to `_BESIDE_A_COPY`.
+    """
     sizes = [layout.nbytes for layout in layouts]
     largest = max(sizes, default=0)
     room = max(min(largest, _BESIDE_A_COPY) if entry_bytes else largest, sum(sizes) // _STACKS_IN_A_MODEL)

@@ -3,8 +3,6 @@
 import importlib
 import inspect
 import json
-import os
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,17 +52,12 @@ def _evaluate(overrides: dict[str, Any], config: str | None = None, workdir: str
 
 
 def _sweep(config: str, workdir: str, overrides: dict[str, Any], **flags: Any) -> str:
-    had_jax = "jax" in sys.modules
     with processes.leaving_accelerators_free():
         resolved = load_config(config, overrides)
-    is_held_to_the_cpu = not had_jax and "jax" in sys.modules
-    import jax.extend.backend
-
     if resolved.sweep.isolate:
-        jax.config.update("jax_platforms", "cpu")  # The user's environment may make arrays as it is imported here.
-    elif is_held_to_the_cpu:  # Yet the cells run in this process.
-        jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS"))
-        jax.extend.backend.clear_backends()
+        processes.stay_on_the_cpu()  # The user's environment may make arrays as it is imported here.
+    else:
+        processes.take_accelerators()  # The cells run in this process.
     return json.dumps(esopt.sweep(resolved, workdir, **flags))
 
 

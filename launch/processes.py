@@ -16,6 +16,7 @@ _VARIABLES = ("ESOPT_COORDINATOR", "ESOPT_PROCESSES", "ESOPT_PROCESS_ID")
 FAILURE_MARK = "ESOPT_FAILURE_MARK"  # A file to make on a final failure, for a launcher that sees only one status.
 
 _joining = _joined = False  # Until then nothing here imports JAX.
+_held_to_the_cpu = False
 
 
 def join() -> None:
@@ -59,15 +60,35 @@ def leaving_accelerators_free() -> Iterator[None]:
 
     JAX reads the variable when it is imported, so if that happens in this block, this process stays on the CPU.
     """
-    before = os.environ.get("JAX_PLATFORMS")
+    global _held_to_the_cpu
+    before, had_jax = os.environ.get("JAX_PLATFORMS"), "jax" in sys.modules
     os.environ["JAX_PLATFORMS"] = "cpu"
     try:
         yield
     finally:
+        _held_to_the_cpu |= not had_jax and "jax" in sys.modules
         if before is None:
             del os.environ["JAX_PLATFORMS"]
         else:
             os.environ["JAX_PLATFORMS"] = before
+
+
+def stay_on_the_cpu() -> None:
+    """Its children are not affected."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
+def take_accelerators() -> None:
+    """Undoes `leaving_accelerators_free`, for a process that turns out to need them itself."""
+    global _held_to_the_cpu
+    if _held_to_the_cpu:
+        import jax.extend.backend
+
+        jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS"))
+        jax.extend.backend.clear_backends()
+        _held_to_the_cpu = False
 
 
 def speaks() -> bool:

@@ -153,7 +153,11 @@ def abstract_weight(name: str, shape: Shape, dtype: str) -> Any:
 
 def abstract_outputs(function: Callable[..., Any], *arguments: Any) -> Any:
     """Like `jax.eval_shape`, but with the shardings, which on a mesh only the compiler knows."""
-    if not jax.sharding.get_mesh().empty:
-        return jax.jit(function).lower(*arguments).compile().out_info
-    outputs = jax.eval_shape(function, *arguments)
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement()), outputs)
+    on_mesh = not jax.sharding.get_mesh().empty
+    outputs = (
+        jax.jit(function).lower(*arguments).compile().out_info if on_mesh else jax.eval_shape(function, *arguments)
+    )
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding if on_mesh else placement()),
+        outputs,
+    )

@@ -130,7 +130,7 @@ def share(items: Sequence[T]) -> Sequence[T]:
 def _view(leaf: Any, mesh: Mesh) -> Any:
     placement = NamedSharding(mesh, getattr(leaf.sharding, "spec", PartitionSpec()))
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placement)  # `update` refuses one with a layout.
+        return leaf.update(sharding=placement)
     if not leaf.committed:
         leaf = jax.device_put(leaf, NamedSharding(current().local, PartitionSpec()))
     buffers = [shard.data for shard in leaf.addressable_shards]

@@ -61,8 +61,8 @@ def plan(
         )
     starts.check_small(config)
     population, model = meshes.shape(config, devices)
-    if devices // processes > _MOST_SIMULATED:
-        raise UserError(f"A plan simulates up to {_MOST_SIMULATED} devices of one process. Give --processes too.")
+    if not device and devices > _MOST_SIMULATED:
+        raise UserError(f"Without --device, a plan simulates up to {_MOST_SIMULATED} devices. Plan for fewer.")
     description, context = _model_and_context(config)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(description))
