@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from esopt import noise, stacking
 from esopt.config import ESConfig
+from esopt.core import bits
 from esopt.models import compiling, sharding
 from esopt.models.decoder import Params, Weights
 from esopt.models.layers import Own
@@ -31,19 +32,31 @@ def _as_copy(members: jax.Array, layout: Layout) -> jax.Array:
     return members if len(members) > 1 else sharding.constrain(members[0], layout.axes)
 
 
+def _rounded(layout: Layout, members: jax.Array, salts: jax.Array) -> jax.Array:
+    """float32 `members` [P, ...] with values of the layout's type, from uint32 `salts` [P].
+
+    In bfloat16 that is stochastic. Rounded to the nearest, noise below a weight's spacing would never reach it.
+    """
+    if layout.dtype != jnp.bfloat16:
+        precision = jnp.finfo(layout.dtype)
+        return jax.lax.reduce_precision(members, precision.nexp, precision.nmant)
+    dither = bits.hashed_with_position(jnp.expand_dims(salts, range(1, members.ndim)), layout.shape) >> 16
+    return bits.round_stochastically(members, dither).astype(jnp.float32)
+
+
 @functools.partial(jax.jit, static_argnums=0)  # So that tensors which are alike share one trace.
-def _mirrored(layout: Layout, copy: jax.Array, centre: jax.Array, chosen: jax.Array) -> jax.Array:
+def _mirrored(layout: Layout, copy: jax.Array, centre: jax.Array, chosen: jax.Array, salts: jax.Array) -> jax.Array:
     """Puts the `chosen` [P] members of a tensor's working `copy` on the other side of the `centre`."""
     members = copy.reshape(len(chosen), *layout.shape).astype(jnp.float32)
-    return _as_copy(jax.vmap(jnp.where)(chosen, 2 * centre.astype(jnp.float32)[None] - members, members), layout)
+    opposite = _rounded(layout, 2 * centre.astype(jnp.float32)[None] - members, salts[:, 1])
+    return _as_copy(jax.vmap(jnp.where)(chosen, opposite, members), layout)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _perturbed(layout: Layout, centre: jax.Array, drawn: jax.Array, mirrored: jax.Array) -> jax.Array:
+def _perturbed(layout: Layout, centre: jax.Array, drawn: jax.Array, mirrored: jax.Array, salts: jax.Array) -> jax.Array:
     # Rounded before it is mirrored, so that a second member is the same whether or not the first has just played.
-    bits = jnp.finfo(layout.dtype)
-    first = jax.lax.reduce_precision(centre.astype(jnp.float32)[None] + drawn, bits.nexp, bits.nmant)
-    return _mirrored(layout, first, centre, mirrored)
+    first = _rounded(layout, centre.astype(jnp.float32)[None] + drawn, salts[:, 0])
+    return _mirrored(layout, first, centre, mirrored, salts)
 
 
 @compiling.program(static_argnums=0, donate_argnums=1, keep_unused=True)
@@ -64,17 +77,24 @@ def _draw_copy(
         axes = (sharding.member_axis(len(pairs)), *layout.axes)
         return noise.scaled_noise(keys[index], sizes[index], layout.shape, 0, axes)
 
-    def finish(place: int, _index: jax.Array, drawn: jax.Array) -> jax.Array:
-        return _perturbed(layouts[place], centre[place], drawn, mirrored)
+    def finish(place: int, index: jax.Array, drawn: jax.Array) -> jax.Array:
+        return _perturbed(layouts[place], centre[place], drawn, mirrored, jax.random.key_data(keys[index]))
 
     return stacking.generate(make, finish, layouts, entry_bytes=4)
 
 
 @compiling.program(static_argnums=0, donate_argnums=1)
 def _mirror_copy(
-    layouts: tuple[Layout, ...], copy: list[jax.Array], centre: list[jax.Array], mirrored: jax.Array
+    layouts: tuple[Layout, ...],
+    copy: list[jax.Array],
+    centre: list[jax.Array],
+    key: jax.Array,
+    hashes: jax.Array,
+    pairs: jax.Array,
+    mirrored: jax.Array,
 ) -> list[jax.Array]:
-    return [_mirrored(*each, mirrored) for each in zip(layouts, copy, centre, strict=True)]
+    salts = stacking.unstack(jax.random.key_data(noise.pair_keys(key, hashes, pairs)), len(layouts))
+    return [_mirrored(*each, mirrored, own) for *each, own in zip(layouts, copy, centre, salts, strict=True)]
 
 
 @compiling.program(static_argnums=(0, 1))
@@ -155,11 +175,12 @@ class NoisyPopulation:
         names, tensors = list(centre), list(centre.values())
         layouts = self._layouts(names)
         copy = [self._working_copy.pop(name) for name in names if name in self._working_copy]
+        *address, sizes = self._addressed(names, pairs, abs(signs))
         if is_drawn:
-            copy = _mirror_copy(layouts, copy, tensors, signs < 0)
+            copy = _mirror_copy(layouts, copy, tensors, *address, signs < 0)
         else:
             copy = copy or _blank_copy(layouts, len(pairs))
-            copy = _draw_copy(layouts, copy, tensors, *self._addressed(names, pairs, abs(signs)), signs < 0)
+            copy = _draw_copy(layouts, copy, tensors, *address, sizes, signs < 0)
         self._working_copy.update(zip(names, copy, strict=True))
 
     @contextlib.contextmanager

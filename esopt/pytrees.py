@@ -67,7 +67,8 @@ class ES:
                 f"fitness must be {self._config.population} finite numbers, one for each member, with NaN only for "
                 f"some that failed; not {np.array2string(scores, threshold=6)} of shape {scores.shape}."
             )
-        coefficients = noise.coefficients(shaping.member_weights(scores, self._config.shaping), self._config.antithetic)
+        weights = shaping.member_weights(scores, self._config.shaping, self._config.antithetic)
+        coefficients = noise.coefficients(weights, self._config.antithetic)
         if not coefficients.any() or not self._sigma_at(state):
             return params, State(state.generation + 1, state.optimizer)
         terms = self._noise(params, state, np.arange(len(coefficients)), -coefficients)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from esopt.config import ESConfig
+from esopt.core import checksums
 from esopt.models.config import ModelConfig
 from esopt.models.decoder import Params
 from esopt.models.errors import UserError, check_known_fields
@@ -58,6 +59,12 @@ def check_format(head: Mapping[str, Any], source: str) -> None:
             check_known_fields(head[group], (field.name for field in dataclasses.fields(options)), source)
 
 
+def check_intact(rows: Sequence[Mapping[str, Any]], source: str) -> None:
+    for number, row in enumerate(rows, 1):
+        if not checksums.is_intact(row, needs_seal=checksums.KEY in rows[0]):
+            raise UserError(f"{source} is damaged: line {number} does not match its checksum. Restore it from a copy.")
+
+
 @dataclasses.dataclass(frozen=True)
 class SeedLog:
     model: ModelConfig
@@ -97,6 +104,7 @@ class SeedLog:
                     raise ValueError("its calibration must be a positive number")
         except (KeyError, TypeError, ValueError, AttributeError, UserError) as error:
             raise UserError(f"{source} is damaged at {place} ({error!r}). Restore it from a copy.") from error
+        check_intact(rows, source)
         return log
 
     def replay(self, model: Pretrained, steps: int) -> Source:

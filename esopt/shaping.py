@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from esopt.rl.trajectory import TIE_TOLERANCE
+from esopt.rl import ties
 
 
 def fitness(returns: np.ndarray) -> np.ndarray:
@@ -20,24 +20,17 @@ def fitness(returns: np.ndarray) -> np.ndarray:
     tasks = scored.any(axis=0)
     returns, scored = returns[:, tasks], scored[:, tasks]
     filled = np.where(scored, returns, np.nanmean(returns, axis=0))
-    return np.where(scored.any(axis=1), filled.mean(axis=1), np.nan)
+    return ties.merged(np.where(scored.any(axis=1), filled.mean(axis=1), np.nan), abs(filled).mean(axis=1))
 
 
-def member_weights(fitness: np.ndarray, shaping: str) -> np.ndarray:
+def member_weights(fitness: np.ndarray, shaping: str, antithetic: bool = False) -> np.ndarray:
     """[P] weights: 0 for an excluded member, and exactly 0 for all if all are tied."""
     weights, scored = np.zeros(len(fitness)), ~np.isnan(fitness)
-    rewards = _merge_ties(fitness[scored])
-    if np.ptp(rewards) > 0:
+    if antithetic and shaping == "none":  # Weights that are not centred cancel only within a whole pair.
+        scored = scored.reshape(-1, 2).all(axis=1).repeat(2)
+    if scored.any() and np.ptp(rewards := ties.merged(fitness[scored])) > 0:
         weights[scored] = _RULES[shaping](rewards)
     return weights
-
-
-def _merge_ties(rewards: np.ndarray) -> np.ndarray:
-    ordered = np.sort(rewards)
-    # The floor merges what rounding leaves of a sum that is 0. It is capped, or one huge penalty would tie all others.
-    sizes = np.maximum(np.abs(ordered), min(np.abs(ordered).max(), 1))
-    levels = ordered[np.diff(ordered, prepend=-np.inf) > TIE_TOLERANCE * sizes]
-    return levels[np.searchsorted(levels, rewards, side="right") - 1]
 
 
 def _zscores(rewards: np.ndarray) -> np.ndarray:

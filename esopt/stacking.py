@@ -70,7 +70,7 @@ def generate(
             continue
         # Kept apart from the write to the stack, which a CPU does on one core.
         stack = jax.lax.map(lambda index, layout=layout: apart(make(layout, index)), indices)
-        for place, (index, made) in zip(places, _unstack((indices, stack), len(places)), strict=True):
+        for place, (index, made) in zip(places, unstack((indices, stack), len(places)), strict=True):
             results[place] = finish(place, index, made)
     return results
 
@@ -105,7 +105,7 @@ def overwrite(
         stack, stacked = jax.tree.map(_stack, *rows)
         body = functools.partial(change_row, layout, indices, stacked)
         stack, flags = jax.lax.fori_loop(np.uint32(0), np.uint32(len(places)), body, (stack, flags))
-        for place, tensor in zip(places, _unstack(stack, len(places)), strict=True):
+        for place, tensor in zip(places, unstack(stack, len(places)), strict=True):
             results[place] = tensor
     return results, flags
 
@@ -143,7 +143,7 @@ def _in_turn(
         before = places
 
 
-def _unstack(stack: Any, rows: int) -> Iterator[Any]:
+def unstack(stack: Any, rows: int) -> Iterator[Any]:
     """XLA compiles equal kernels once. The barrier hides the row's number, which would make each kernel differ."""
     return (_row(stack, jax.lax.optimization_barrier(np.uint32(row))) for row in range(rows))
 

@@ -13,6 +13,7 @@ from esopt.config import ESConfig
 from esopt.models.decoder import Params
 from esopt.models.pretrained import Pretrained
 from esopt.population import NoisyPopulation
+from esopt.rl import ties, trajectory
 from esopt.rl.algorithm import Clock, Play, StepReport
 from esopt.rl.seeds import Stream, stream_key
 from esopt.rl.trajectory import Trajectory
@@ -60,7 +61,7 @@ class EvolutionStrategy:
             with population.in_play():
                 played = play(population, draw=draw)
             into.extend(itertools.chain(*played))
-            return np.array([[episode.total_reward for episode in member] for member in played])
+            return trajectory.returns(list(zip(*played, strict=True))).T
 
         factor = float(state.calibration)
         if config.calibrate and generation == 0:
@@ -80,17 +81,10 @@ class EvolutionStrategy:
         config, (generation, factor, sigma, fitness, episodes, probes) = self.config, played
         state = state._replace(calibration=jnp.float32(factor))
         # At σ = 0 all members are one policy, and any difference between them says nothing about the noise.
-        weights = shaping.member_weights(fitness, config.shaping) * (sigma > 0)
+        weights = shaping.member_weights(fitness, config.shaping, config.antithetic) * (sigma > 0)
         informative = noise.coefficients(weights, config.antithetic) != 0
         if not informative.any() and sigma > 0:
-            logging.log_first_n(
-                logging.WARNING,
-                "Step %d made no update: the rewards were tied (mean %.4g), so no direction is better than "
-                "another. If es/tied_populations stays high and the task is unsolved, raise σ or give partial rewards.",
-                3,
-                generation + 1,
-                np.nanmean(fitness),
-            )
+            logging.log_first_n(logging.WARNING, "Step %d made no update: %s", 3, generation + 1, _why_tied(fitness))
         state = self._updater.apply(state, generation, weights)
         metrics = {
             "es/sigma": sigma,
@@ -100,3 +94,15 @@ class EvolutionStrategy:
         }
         record = seed_log.record(generation, sigma, fitness, weights, factor if config.calibrate else None)
         return state, StepReport(episodes, metrics, record, probes)
+
+
+def _why_tied(fitness: np.ndarray) -> str:
+    if ties.differ(fitness):
+        return (
+            f"the members earned from {np.nanmin(fitness):.4g} to {np.nanmax(fitness):.4g}, but in no pair did one "
+            "earn more than the other. If es/tied_populations stays high, raise es.population or tasks_per_step."
+        )
+    return (
+        f"the rewards were tied (mean {np.nanmean(fitness):.4g}), so no direction is better than another. If "
+        "es/tied_populations stays high and the task is unsolved, raise σ or give partial rewards."
+    )

@@ -19,7 +19,7 @@ import optax
 
 from esopt import noise, stacking
 from esopt.config import ESConfig
-from esopt.core import target
+from esopt.core import bits, target
 from esopt.models import compiling, sharding
 from esopt.models.decoder import Params
 from esopt.models.errors import Diverged
@@ -33,12 +33,6 @@ class ESState(NamedTuple):
     optimizer: optax.OptState  # Empty for the stateless update.
     tied: jax.Array  # [] int32, generations so far that gave no signal.
     calibration: jax.Array  # [] float32, the factor on σ and on the step size.
-
-
-def round_stochastically(value: jax.Array, key: jax.Array) -> jax.Array:
-    """float32 to bfloat16 without bias, so that updates far below bfloat16's spacing add up."""
-    bits = jax.lax.bitcast_convert_type(value, jnp.uint32) + jax.random.bits(key, value.shape, jnp.uint16)
-    return jax.lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
 
 
 class _Step(NamedTuple):
@@ -79,8 +73,8 @@ def _move(
         if delta is None:
             delta = noise.weighted_sum(noise_keys[index], step.coefficients, layout.shape, rank, layout.axes)
         value = noise.add(value, step.sizes[index], delta, layout.axes)
-        if layout.dtype == jnp.bfloat16:
-            value = round_stochastically(value, rounding_keys[index])
+        if layout.dtype == jnp.bfloat16:  # So that updates far below its spacing add up.
+            value = bits.round_stochastically(value, jax.random.bits(rounding_keys[index], value.shape, jnp.uint16))
         # Fused with the sum, the random bits would take several times as long to compile.
         value = stacking.apart(sharding.constrain(value, layout.axes))
         return value, jnp.isfinite(value.sum(dtype=jnp.float32))

@@ -54,7 +54,9 @@ class Config(Options):
     seed: int = option(0, "Fixes the noise, the training tasks and the sampling.", at_least=0, at_most=2**31 - 1)
     steps: int = option(100, "Updates; for ES, generations.", at_least=0)
     tasks_per_step: int = option(4, "Tasks in a step. Each is played by every member, or by a group.", at_least=1)
-    eval_tasks: int = option(64, "Held-out tasks, capped by those there are.", at_least=1, at_most=10**6)
+    eval_tasks: int | None = option(
+        None, "Unset: all of env.eval_file; else all there are, up to 1,000; else 64.", at_least=1, at_most=10**6
+    )
     eval_split: str = option(
         "eval", "validation is for tuning: training's kind of task, from other seeds.", choices=("eval", "validation")
     )
@@ -113,7 +115,8 @@ def needs_model(config: Config) -> bool:
 def changes_weights(config: Config) -> bool:
     """Whether its weights may differ from the model's, so that its checkpoints hold them."""
     has_source = config.algorithm == "trace2skill" and config.trace2skill.source is not None
-    return needs_model(config) and (uses_es(config) or uses_gradients(config) or has_source)
+    only_writes = config.algorithm in PROMPT_LEARNERS and not (uses_es(config) or has_source)
+    return needs_model(config) and not only_writes
 
 
 def named_files(config: Config) -> list[tuple[str, str]]:
@@ -163,7 +166,7 @@ def why_ignored(config: Config, name: str) -> str | None:
     env = config.env.name.lower()
     if group in TOOL_OF.values() and group != ("sandbox" if algorithm == "eoh" else TOOL_OF.get(env)):
         return f"{config.env.name} has no use for it"
-    if name in ("env.question_column", "env.answer_column", "env.checker") and env not in WITH_QUESTIONS:
+    if group == "env" and field.endswith(("_column", "checker")) and env not in WITH_QUESTIONS:
         return f"env.name is none of {', '.join(WITH_QUESTIONS)}"
     if group == "es" and not uses_es(config):
         return f"{algorithm}.es is false" if algorithm in ("trace2skill", "eoh") else f"the algorithm is {algorithm}"

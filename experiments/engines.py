@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import jax.numpy as jnp
-from absl import logging
 
 from esopt.core import target
 from esopt.experiments.config import Config, needs_model
 from esopt.models import hosts
+from esopt.models.behaviour import Behaviour
+from esopt.models.chat import Chat
 from esopt.models.config import SMALL, SamplingConfig
 from esopt.models.decoder import Params
 from esopt.models.errors import UserError
@@ -18,7 +19,7 @@ from esopt.models.generation import Sampler
 from esopt.models.pretrained import Pretrained
 from esopt.prompts.endpoint import Endpoint
 from esopt.prompts.remote_engine import RemoteEngine
-from esopt.rl import chunking, instructions, machine, seeds, trajectory
+from esopt.rl import chunking, instructions, machine, seeds, thinking, trajectory
 from esopt.rl.algorithm import Play
 from esopt.rl.config import TOOL_OF
 from esopt.rl.device_engine import DeviceEngine
@@ -34,13 +35,16 @@ from esopt.rl.trajectory import Trajectory
 from esopt.rl.web.browsers import Browsers
 
 _SMALL_CHUNK_ON_A_CPU = 256  # More small episodes than this fall out of its caches.
+# Each episode of a chunk holds an instance, with its thread and its files.
+_INSTANCES_ON_A_CPU, _INSTANCES = 256, 1024
+_ENDLESS_SAMPLE, _LARGEST_SAMPLE = 64, 1000  # Tasks, where eval_tasks is unset.
 
 Opened = EnvPool | CheckedEnv | ProgramEngine | RemoteEngine  # The last two need no model to be engines.
 
 
 @contextlib.contextmanager
 def open_env(config: Config, split: registry.Split) -> Iterator[Opened]:
-    sampling = _sampling(config, split)
+    sampling = sampling_of(config, split)
     split = "train" if config.eval_split == "validation" else split
     if registry.is_on_device(config.env):
         yield device_protocol.load(config.env, split)
@@ -70,18 +74,7 @@ def open_env(config: Config, split: registry.Split) -> Iterator[Opened]:
         yield RemoteEngine(endpoint, pool, sampling, at_once, document=instructions.read(env.prompt_file))
 
 
-def warn_of_overlap(training: Opened, evaluation: Opened) -> None:
-    pools = (env.pool if isinstance(env, RemoteEngine) else env for env in (training, evaluation))
-    trained, held_out = (pool.rules.task_keys if isinstance(pool, EnvPool) else frozenset() for pool in pools)
-    if both := trained & held_out:
-        logging.warning(
-            "%d of the %d evaluation tasks also occur in training, so they are not held out. Remove them from one.",
-            len(both),
-            len(held_out),
-        )
-
-
-def _sampling(config: Config, split: registry.Split) -> SamplingConfig:
+def sampling_of(config: Config, split: registry.Split) -> SamplingConfig:
     own, trained = config.sampling if split == "train" else config.eval_sampling, config.sampling
     return dataclasses.replace(
         own,
@@ -96,7 +89,7 @@ def build_engine(
     if isinstance(env, ProgramEngine | RemoteEngine):
         return env
     assert model is not None
-    sampling = _sampling(config, split)
+    sampling = sampling_of(config, split)
     architecture, dtype = model.architecture, model.config.dtype
     memory = min(hosts.gather(machine.device_memory()))  # All processes batch alike.
     if isinstance(env, CheckedEnv):
@@ -108,14 +101,33 @@ def build_engine(
             chunk_size = min(chunk_size, _SMALL_CHUNK_ON_A_CPU)
         return DeviceEngine(architecture, sampling, env, config.env, chunk_size, config.transcripts * (split == "eval"))
 
-    max_context = min(config.rollout.max_context, architecture.max_positions)
-    sampling = dataclasses.replace(sampling, max_new_tokens=sampling.max_new_tokens or env.rules.max_new_tokens)
+    longest_reply, limit = sampling.max_new_tokens or env.rules.max_new_tokens, architecture.max_positions
+    sampling = dataclasses.replace(sampling, max_new_tokens=longest_reply)
     stops = model.chat.stop_table(architecture.vocab_size, sampling.stop_tokens, env.rules.stop_strings)
-    chunk_size = config.rollout.chunk_size or chunking.fitting_chunk_size(
-        architecture, max_context, dtype, weight_copies, memory
+    chat, reply_prefix = thinking.arranged(model.chat, env.rules.reply_prefix, longest_reply)
+
+    def fitting(context: int) -> int:
+        return chunking.fitting_chunk_size(architecture, context, dtype, weight_copies, memory)
+
+    limit = min(config.rollout.max_context or limit, limit)
+    context = limit if config.rollout.max_context else chunking.first_context(longest_reply, limit)
+    instances = _INSTANCES_ON_A_CPU if target.current().is_cpu else _INSTANCES
+    first = chunking.Stage(context, config.rollout.chunk_size or min(fitting(context), instances))
+    return TextEngine(
+        Sampler(architecture, sampling, jnp.asarray(stops), context),
+        chat,
+        env,
+        first.chunk_size,
+        document=instructions.read(config.env.prompt_file),
+        reply_prefix=reply_prefix,
+        later_stages=chunking.later_stages(first, limit, fitting),
     )
-    sampler = Sampler(architecture, sampling, jnp.asarray(stops), max_context)
-    return TextEngine(sampler, model.chat, env, chunk_size, document=instructions.read(config.env.prompt_file))
+
+
+def behaviour(config: Config, evaluation: Engine | None = None) -> Behaviour:
+    """What an export must do as the policy did. Without the engine, the config alone tells."""
+    chat = evaluation.codec if isinstance(evaluation, TextEngine) else None
+    return Behaviour(chat.arguments if isinstance(chat, Chat) else config.model.chat_args, sampling_of(config, "eval"))
 
 
 def _check_fit(config: Config, env: CheckedEnv, model: Pretrained, sampling: SamplingConfig) -> None:
@@ -174,7 +186,21 @@ def run_evaluation(
     config: Config, engine: Engine, params: Params, document: str | None = None
 ) -> tuple[dict[str, float], list[Trajectory]]:
     """The `eval/` metrics and their episodes. Every evaluation of a run has the same tasks and randomness."""
-    tasks = seeds.evaluation_tasks(config.eval_tasks, engine.num_tasks, config.eval_split == "validation")
+    tasks, available = evaluation_tasks(config, engine), engine.num_tasks or 0
     key = seeds.stream_key(config.seed, seeds.Stream.EVALUATION_SAMPLES, 0)
     (episodes,) = _following(engine, document).run(Unperturbed(params), tasks, key)
-    return {f"eval/{name}": value for name, value in trajectory.summarise(episodes).items()}, episodes
+    metrics = trajectory.summarise(episodes) | ({"available_tasks": available} if len(tasks) < available else {})
+    return {f"eval/{name}": value for name, value in metrics.items()}, episodes
+
+
+def evaluation_tasks(config: Config, engine: Engine) -> Sequence[int]:
+    available, is_validation = engine.num_tasks, config.eval_split == "validation"
+    most = seeds.FIRST_TRAINING_SEED if config.env.eval_file and not is_validation else _LARGEST_SAMPLE
+    is_shuffled = isinstance(engine, TextEngine | RemoteEngine) and engine.pool.rules.is_shuffled
+    count = config.eval_tasks or (most if available else _ENDLESS_SAMPLE)
+    if config.env.eval_file and not (available or config.eval_tasks or is_validation):
+        raise UserError(
+            f"{config.env.name} does not say how many tasks env.eval_file has, so some could go unplayed. Give it the "
+            "attribute num_tasks, or set --config.eval_tasks."
+        )
+    return seeds.evaluation_tasks(count, available, is_validation, is_shuffled)

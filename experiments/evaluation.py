@@ -15,6 +15,8 @@ from esopt.models import hosts
 from esopt.prompts.state import PromptLearner, PromptState
 from esopt.rl.trajectory import Trajectory
 
+_COMPARED = ("success", "reward", "env_errors", "context_truncations")
+
 
 def held_out(run: Run) -> tuple[dict[str, float], list[Trajectory]]:
     document = run.state.learned.document if isinstance(run.state, PromptState) else None
@@ -31,7 +33,7 @@ def comparisons(run: Run) -> dict[str, float]:
     for name, (starting_weights, document) in wanted.items():
         params = start if starting_weights else run.state.params
         scores, _ = engines.run_evaluation(run.config, run.eval_engine, params, document)
-        metrics |= {f"compare/{name}/{key}": scores[f"eval/{key}"] for key in ("success", "reward")}
+        metrics |= {f"compare/{name}/{key}": scores[f"eval/{key}"] for key in _COMPARED if f"eval/{key}" in scores}
     return metrics
 
 

@@ -4,14 +4,16 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from absl import logging
 
 from esopt.distributed import mesh
-from esopt.experiments import checkpoints, jsonl, manifest
+from esopt.experiments import checkpoints, engines, jsonl, manifest
 from esopt.experiments.config import changes_weights
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts
+from esopt.models.behaviour import Behaviour
 from esopt.models.config import ModelConfig
 from esopt.models.decoder import Params
 from esopt.models.errors import UserError
@@ -21,8 +23,15 @@ from esopt.models.weights import StoredWeights
 from esopt.seed_log import SeedLog
 
 
-def trained_model(workdir: Workdir, config: ModelConfig, step: int) -> tuple[Pretrained, Source]:
+def trained_model(
+    workdir: Workdir, stored: dict[str, Any], config: ModelConfig, step: int
+) -> tuple[Pretrained, Source]:
     """The run's model and its weights at `step`. The base model is not needed."""
+    if damaged := manifest.damaged_model_file(workdir, stored):
+        raise UserError(
+            f"{workdir.model_files / damaged} is not the file that the run began with. Restore it from the base model, "
+            "or run the same `esopt train` again, which does that."
+        )
     model = Pretrained(config, workdir.local_model_files())
 
     def read(names: Sequence[str]) -> Params:
@@ -62,6 +71,13 @@ def _base(config: ModelConfig, moved_to: str | os.PathLike[str] | None) -> Pretr
     )
 
 
+def _behaviour(stored: dict[str, Any]) -> Behaviour | None:
+    """From a manifest or a seed log's header. Those of release 0.1 have none, and only the former has a config."""
+    if "behaviour" in stored:
+        return Behaviour.from_json(stored["behaviour"])
+    return engines.behaviour(manifest.stored_config(stored)) if "config" in stored else None
+
+
 def export(
     workdir: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -94,8 +110,8 @@ def export(
             raise UserError(f"The run in {run.path} did not start from {found.address}. Name its base with --model.")
         return found.weights
 
-    trained, source = trained_model(run, config.model, checkpoint_step(run, step))
-    save_model(source, trained.folder, out, dtype, base)
+    trained, source = trained_model(run, stored, config.model, checkpoint_step(run, step))
+    save_model(source, trained.folder, out, dtype, base, _behaviour(stored))
     return out
 
 
@@ -115,12 +131,13 @@ def replay(
         raise UserError(
             f"There is no seed log at {history}. Give the --workdir of an ES run; for others, use `esopt export`."
         )
-    log = SeedLog.parse(jsonl.read(history), str(history))
+    log = SeedLog.parse(rows := jsonl.read(history), str(history))
+    behaviour = _behaviour(rows[0] if "behaviour" in rows[0] or not run.config.exists() else manifest.read(run))
     step = len(log.weights) if step is None else step
     if not 0 <= step <= len(log.weights):
         raise UserError(f"--step must be 0 to {len(log.weights)}, the last step in {history}; not {step}.")
     base = _base(log.model, model)
     logging.warning("Replaying %d steps on %s.", step, base.address)
     with mesh.on_local_devices():
-        save_model(log.replay(base, step), base.folder, out, dtype, lambda: base.weights)
+        save_model(log.replay(base, step), base.folder, out, dtype, lambda: base.weights, behaviour)
     return out

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from absl import logging
 
 from esopt.distributed import mesh
 from esopt.experiments import (
@@ -25,6 +26,7 @@ from esopt.experiments import (
 from esopt.experiments.config import PROMPT_LEARNERS, Config, changes_weights, named_code_files, needs_model
 from esopt.experiments.configs import pinning
 from esopt.experiments.loading import ConfigSource, load_config
+from esopt.experiments.run import scores
 from esopt.experiments.stored import settings_to_reuse
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts
@@ -75,7 +77,10 @@ def evaluate(config: ConfigSource | None = None, workdir: str | os.PathLike[str]
         combinations.check_environment(config)
         _, model_shards = meshes.shape(config, jax.device_count(), training=False)
         with mesh.use(model_shards):
-            return _evaluate(config) if workdir is None else _evaluate_run(config, Workdir(workdir))
+            metrics = _evaluate(config) if workdir is None else _evaluate_run(config, Workdir(workdir))
+    if scores.remarks(metrics):
+        logging.warning("Evaluation: %s.", scores.in_words(metrics))
+    return metrics
 
 
 def _evaluate(config: Config) -> dict[str, float]:
@@ -100,7 +105,7 @@ def _evaluate_run(config: Config, workdir: Workdir) -> dict[str, float]:
         if isinstance(env, ProgramEngine | RemoteEngine):
             pass
         elif changes_weights(own):
-            model, read = exporting.trained_model(workdir, config.model, step)
+            model, read = exporting.trained_model(workdir, stored, config.model, step)
             params = dict(read(list(model.abstract_params)))
         elif model := startup.find_model(config, workdir, stored):
             params = model.weights.load()
@@ -112,7 +117,8 @@ def generate(model: str | os.PathLike[str], prompt: str, *, max_new_tokens: int 
     """The greedy reply of `model`, a hub id or folder, to one chat message."""
     sampling = SamplingConfig(max_new_tokens=max_new_tokens)
     found = Pretrained.find(ModelConfig(name=os.fspath(model), dtype=dtype))
-    architecture, context = found.architecture, found.chat.opening(prompt)
+    architecture, thought = found.architecture, found.chat.thought_opening
+    context = found.chat.opening(prompt, None, thought)
     if len(context) >= architecture.max_positions:
         raise UserError(
             f"The prompt has {len(context)} tokens, and the model takes {architecture.max_positions} with the "
@@ -123,4 +129,4 @@ def generate(model: str | os.PathLike[str], prompt: str, *, max_new_tokens: int 
         sampler = Sampler(architecture, sampling, stops, min(len(context) + max_new_tokens, architecture.max_positions))
         batch = Batch(sampler, Weights(found.weights.load()), (1, 1))
         reply = batch.reply({(0, 0): context}, jax.random.split(jax.random.key(0), 1))[0, 0]
-    return found.chat.decode(reply.tokens)
+    return thought + found.chat.decode(reply.tokens)

@@ -11,6 +11,7 @@ from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from esopt.core import checksums
 from esopt.experiments import jsonl, storage
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts
@@ -62,7 +63,7 @@ class Logbook:
         finished = step if last_row else step - 1
         transcripts = [row for row in jsonl.read(workdir.transcripts) if row.get("step", 0) <= finished]
         if history_header is not None:
-            history = jsonl.read(workdir.history)[: step + 1] or [history_header]
+            history = jsonl.read(workdir.history)[: step + 1] or [checksums.sealed(history_header)]
             if len(history) <= step:
                 raise UserError(
                     f"{workdir.history} ends before step {step}, where the run resumes, so it could not be "
@@ -84,7 +85,7 @@ class Logbook:
         return last_row, {name: value for row in rows for name, value in row.items()}
 
     def add_history(self, record: dict[str, Any]) -> None:
-        hosts.from_first(lambda: jsonl.append(self._workdir.history, [record]))
+        hosts.from_first(lambda: jsonl.append(self._workdir.history, [checksums.sealed(record)]))
 
     def add_traces(self, traces: Sequence[Transcript]) -> None:
         if traces:

@@ -17,6 +17,7 @@ from esopt.models.errors import UserError
 from esopt.models.pretrained import Pretrained
 from esopt.rl import user_code
 from esopt.rl.envs import skill_files
+from esopt.rl.tasks import shards
 
 SOURCES = ("environment's source", "checker's source")
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
@@ -24,8 +25,8 @@ LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tok
 
 def task_digests(config: Config) -> dict[str, str | None]:
     return {
-        "env.train_file": user_code.file_digest(config.env.train_file),
-        "env.eval_file": user_code.file_digest(config.env.eval_file),
+        "env.train_file": shards.digest(config.env.train_file),
+        "env.eval_file": shards.digest(config.env.eval_file),
         "env.skills": skill_files.digest(config.env.skills),
         "env.prompt_file": user_code.file_digest(config.env.prompt_file),
     }
@@ -38,6 +39,12 @@ def source_digests(config: Config) -> dict[str, str | None]:
 def _model_digests(model: Pretrained) -> dict[str, str | None]:
     side_files = {name: user_code.file_digest(model.folder / name) for name in hub.SIDE_FILES}
     return {"weights": model.weights.fingerprint} | side_files
+
+
+def damaged_model_file(workdir: Workdir, manifest: dict[str, Any]) -> str | None:
+    """The name of one that is not as the run copied it."""
+    folder, digests = workdir.local_model_files(), manifest["inputs"]["model.name"]
+    return next((name for name in hub.SIDE_FILES if user_code.file_digest(folder / name) != digests.get(name)), None)
 
 
 def describe(config: Config, model: Pretrained | None, chunk_size: int) -> dict[str, Any]:

@@ -33,7 +33,6 @@ _HORIZON = _SUDOKU | {
 }
 
 _WITH_TOOLS = _COMMON | {
-    "eval_tasks": 100,
     **each(("sampling", "eval_sampling"), temperature=1.0, top_p=1.0, top_k=40, presence_penalty=2.0),
     **each(GRADIENTS, minibatches=1),
     "rollout.max_context": 32768,
@@ -43,7 +42,6 @@ _WITH_TOOLS = _COMMON | {
 
 _WEBARENA = _COMMON | {
     "model.name": "Qwen/Qwen3.5-27B",
-    "eval_tasks": 165,
     "es.schedule": "constant",
     "env.name": "webarena",
     "env.timeout": 600.0,  # Signing in and judging are slow.

@@ -9,6 +9,7 @@ from typing import Any
 from matplotlib.ticker import MaxNLocator
 
 from esopt.experiments import jsonl, manifest, pages, storage
+from esopt.experiments.run import scores
 from esopt.experiments.storage import AnyPath
 from esopt.experiments.sweep.store import Store
 from esopt.experiments.workdir import Workdir
@@ -18,10 +19,6 @@ from esopt.rl.text_files import read_if_present
 
 Panels = dict[str, dict[str, str]]  # Title -> metric -> label.
 
-_LEARNING: Panels = {
-    "Success": {"eval/success": "held out", "train/success": "training"},
-    "Reward": {"eval/reward": "held out", "train/reward": "training"},
-}
 _ES: Panels = {
     "Tied rewards": {"es/tied_populations": "populations so far", "es/tied_pairs": "pairs in the step"},
     "σ": {"es/sigma": ""},
@@ -56,6 +53,7 @@ _IF_MEASURED: Panels = {
         "writer/calls": "all",
         "writer/unusable": "unusable",
         "writer/cut": "cut",
+        "writer/shortened": "input shortened",
         "writer/failed": "failed",
     },
     "Distance from the start": {"weights/relative_distance": ""},
@@ -88,12 +86,18 @@ def report(workdir: str | os.PathLike[str]) -> AnyPath:
 
 def write(workdir: Workdir) -> AnyPath:
     stored, rows = manifest.read(workdir), jsonl.read(workdir.metrics)
-    evaluations = [row for row in rows if "eval/success" in row]
+    evaluations = [row for row in rows if "eval/reward" in row]
     episodes = jsonl.read(workdir.transcripts)
     shown_steps = sorted({episode["step"] for episode in episodes[:1] + episodes[-1:]})
     latest = {name: value for row in rows for name, value in row.items()}
     candidates = [*_ES.items(), *_GRADIENTS.items(), *_IF_MEASURED.items()]
     measured = {title: series for title, series in candidates if latest.keys() & series.keys()}
+    tasks = scores.kind_of_tasks(stored)
+    learning = {
+        key.capitalize(): {f"eval/{key}": tasks, f"train/{key}": "training"}
+        for key in ("success", "reward")
+        if key == "reward" or "eval/success" in latest
+    }
     page = pages.render(
         "run.html.jinja",
         name=workdir.path.name,
@@ -104,8 +108,10 @@ def write(workdir: Workdir) -> AnyPath:
             key: sum(row.get(key, 0) for row in rows)
             for key in ("train/episodes", "train/generated_tokens", "time/step_seconds")
         },
+        tasks=tasks,
         evaluations=evaluations,
-        learning=_plot(rows, _LEARNING, columns=2, row_height=3.4),
+        remarks=scores.remarks(evaluations[-1]) if evaluations else [],
+        learning=_plot(rows, learning, columns=len(learning), row_height=3.4),
         diagnostics=_plot(rows, measured | _DIAGNOSTICS, 3 if len(measured) < 4 else 4, 2.5),
         latest=latest,
         documents={path.name: text for path in workdir.documents if (text := read_if_present(path)) is not None},

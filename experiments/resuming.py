@@ -11,6 +11,7 @@ from esopt.experiments.config import EVALUATION, Config, as_dict, as_json, chang
 from esopt.experiments.manifest import LIBRARIES, SOURCES, stored_config, task_digests
 from esopt.experiments.workdir import Workdir
 from esopt.models.errors import UserError
+from esopt.rl.config import WITH_QUESTIONS
 
 
 def _changes(manifest: dict[str, Any], config: Config) -> Iterator[tuple[str, dataclasses.Field, str]]:
@@ -33,9 +34,16 @@ def note_evaluation_changes(manifest: dict[str, Any], config: Config) -> None:
             logging.warning("%s is ignored: --workdir evaluates the run's checkpoint.", name)
         elif name.startswith(EVALUATION):
             logging.warning("This is not the run's own evaluation: %s.", phrase)
+    is_divided = config.env.eval_file is None and config.env.name.lower() in WITH_QUESTIONS
     for name, digest in task_digests(config).items():
-        if name != "env.train_file" and manifest["inputs"].get(name) != digest:
-            logging.warning("This is not the run's own evaluation: the contents of %s differ.", name)
+        if manifest["inputs"].get(name) == digest or (name == "env.train_file" and not is_divided):
+            continue
+        if name == "env.train_file" and digest and manifest["config"].get(name) == config.env.train_file:
+            raise UserError(
+                f"{config.env.train_file} has changed since the run, so its held-out fifth is another, and may have "
+                "been trained on. Restore the file, or name the tasks to evaluate in --config.env.eval_file."
+            )
+        logging.warning("This is not the run's own evaluation: the contents of %s differ.", name)
 
 
 def check_settings(workdir: Workdir, manifest: dict[str, Any], config: Config) -> None:

@@ -4,24 +4,31 @@ The episodes in flight are dropped, not finished: the same signal may have kille
 subprocesses, and the rewards after that are wrong.
 """
 
+import atexit
 import contextlib
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL, which schedulers take as "run me again".
 LOST_CONTACT_STATUS = 69  # EX_UNAVAILABLE. Launchers start again after it, and not after 1.
 
+_THREADS_SECONDS, _EXIT_SECONDS = 2, 20
 
 _deferred = threading.Event()
 
 
 class Stopped(KeyboardInterrupt):
-    """Training stopped for a signal, after saving. The same call continues it."""
+    """Training stopped for a signal. The same call continues it."""
+
+    saved_step: int | None = None  # 0 if no step had finished. None outside the training loop.
 
     def __str__(self) -> str:
-        return "Stopped and saved. The same command continues."
+        if self.saved_step == 0:
+            return "Stopped before a step had finished, so there was nothing to save. The same command starts again."
+        return f"Stopped{' and saved' * bool(self.saved_step)}. The same command continues."
 
 
 def _defer(_number: int, _frame: object) -> None:
@@ -44,7 +51,7 @@ def stop_requests() -> Iterator[Callable[[], None]]:
         requested.set()
         # Not through sys.stderr, in the middle of whose write the signal may have come.
         with contextlib.suppress(OSError):
-            os.write(2, b"\nStopping after saving. Another Ctrl-C stops at once.\n")
+            os.write(2, b"\nStopping, after saving any finished steps. Another Ctrl-C stops at once.\n")
 
     def may_continue() -> None:
         if requested.is_set():
@@ -58,3 +65,22 @@ def stop_requests() -> Iterator[Callable[[], None]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+def exit_soon(status: int) -> None:
+    """For the end of `main`. Python would wait for ever for a thread or a process that an environment has left."""
+
+    def without_threads() -> None:
+        if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
+            atexit._run_exitfuncs()
+            at_once()
+
+    def at_once() -> None:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stderr.flush()
+        os._exit(status)
+
+    for seconds, leave in [(_THREADS_SECONDS, without_threads), (_EXIT_SECONDS, at_once)]:
+        timer = threading.Timer(seconds, leave)
+        timer.daemon = True
+        timer.start()

@@ -10,6 +10,7 @@ import jax
 from absl import logging
 
 from esopt import seed_log
+from esopt.core import waiting
 from esopt.distributed import mesh
 from esopt.experiments import (
     algorithms,
@@ -29,6 +30,7 @@ from esopt.experiments.config import (
     PROMPT_LEARNERS,
     Config,
     as_dict,
+    as_json,
     changes_weights,
     needs_model,
     uses_gradients,
@@ -36,6 +38,7 @@ from esopt.experiments.config import (
 )
 from esopt.experiments.configs import pinning
 from esopt.experiments.logbook import Logbook
+from esopt.experiments.run import holding_out, scores
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts
 from esopt.models.config import SMALL
@@ -57,6 +60,7 @@ class Run:
     algorithm: Algorithm
     train_engine: Engine
     eval_engine: Engine
+    eval_tasks: str  # What they may be called.
     logbook: Logbook
     step: int  # Updates made so far.
     state: Any  # The algorithm's, after `step` updates.
@@ -94,8 +98,7 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
         if isinstance(train_env, CheckedEnv):
             combinations.check_skill_reads(config, train_env.env)
         eval_env = stack.enter_context(engines.open_env(config, "eval"))
-        if config.eval_split == "eval":
-            engines.warn_of_overlap(train_env, eval_env)
+        is_held_out = holding_out.keep_apart(config, train_env, eval_env)
         model = find_model(config, workdir, stored)
         if model:
             _check_processes_agree(_what_shapes_loading(config, model))
@@ -106,17 +109,21 @@ def open_run(config: Config, workdir: Workdir) -> Iterator[Run]:
             algorithm = algorithms.make(config, model)
         train_engine = engines.build_engine(config, "train", train_env, model, algorithm.weight_copies)
         eval_engine = engines.build_engine(config, "eval", eval_env, model, algorithm.weight_copies)
+        behaviour = {"behaviour": engines.behaviour(config, eval_engine).as_json()}
         described = manifest.describe(config, model, train_engine.chunk_size)
+        described |= as_json(behaviour) | {"held_out": is_held_out}
         _check_processes_agree(described["config"] | described["inputs"])
         if stored:
             resuming.check_inputs(workdir, stored, described)
 
         hosts.from_first(take_over)
-        step, state, metrics = _latest_state(config, workdir, model, algorithm)
+        with waiting.announced("Loading the weights."):
+            step, state, metrics = _latest_state(config, workdir, model, algorithm)
         hosts.from_first(lambda: _record(workdir, model, stored, described))
         _check_shared(workdir)
-        logbook = Logbook(workdir, step, algorithm.history_header)
-        yield Run(config, workdir, model, algorithm, train_engine, eval_engine, logbook, step, state, metrics)
+        logbook = Logbook(workdir, step, algorithm.history_header and algorithm.history_header | behaviour)
+        tasks = scores.kind_of_tasks(stored or described)
+        yield Run(config, workdir, model, algorithm, train_engine, eval_engine, tasks, logbook, step, state, metrics)
 
 
 def _stored_manifest(workdir: Workdir) -> dict[str, Any] | None:
@@ -126,6 +133,7 @@ def _stored_manifest(workdir: Workdir) -> dict[str, Any] | None:
 def _check_seed_log(workdir: Workdir) -> None:
     if rows := jsonl.read(workdir.history):
         seed_log.check_format(rows[0], str(workdir.history))
+        seed_log.check_intact(rows, str(workdir.history))
 
 
 def _record(
@@ -133,8 +141,10 @@ def _record(
 ) -> None:
     if not stored:
         manifest.write(workdir, described)
-    elif stored["config"] != described["config"]:
-        manifest.write(workdir, stored | {key: described[key] for key in ("config", "model_revision")})
+    elif any(stored.get(key) != described[key] for key in ("config", "behaviour")):
+        manifest.write(workdir, stored | {key: described[key] for key in ("config", "model_revision", "behaviour")})
+    if model and workdir.has_model_files() and manifest.damaged_model_file(workdir, described):
+        workdir.drop_model_files()
     if model:  # A small policy that was made again on another machine would differ by rounding.
         workdir.keep_model_files(model.folder, with_start=model.config.name == SMALL)
 
@@ -188,10 +198,31 @@ def _latest_state(
     algorithms.reference(algorithm)  # Now, while the starting weights are on the devices.
     if not steps:
         return 0, algorithm.init(sources.starting_params(config, model) if model else {}), {}
-    logging.warning("Resuming %s from step %d.", workdir.path, steps[-1])
-    if model and changes_weights(config):
+    trains_weights = model is not None and changes_weights(config)
+    if model and trains_weights:
         model.weights.release()
-        like = algorithms.abstract_state(algorithm, model.abstract_params)
-        return steps[-1], *checkpoints.restore(workdir.checkpoints, steps[-1], like)
-    state, metrics = checkpoints.restore(workdir.checkpoints, steps[-1], algorithm.init({}))
-    return steps[-1], state._replace(params=model.weights.load() if model else {}), metrics
+    like = (
+        algorithms.abstract_state(algorithm, model.abstract_params) if model and trains_weights else algorithm.init({})
+    )
+    step, state, metrics = _newest_sound_checkpoint(workdir, steps, like)
+    return step, state if trains_weights else state._replace(params=model.weights.load() if model else {}), metrics
+
+
+def _newest_sound_checkpoint(workdir: Workdir, steps: list[int], like: Any) -> tuple[int, Any, dict[str, float]]:
+    """The damaged ones after it are removed, since the run will save those steps again."""
+    findings: dict[int, str] = {}
+    for step in reversed(steps):
+        try:
+            state, metrics = checkpoints.restore(workdir.checkpoints, step, like)
+        except checkpoints.Damaged as damage:
+            findings[step] = damage.finding
+            continue
+        for damaged, finding in findings.items():
+            logging.warning("%s Falling back on that of step %d.", finding, step)
+            checkpoints.discard(workdir.checkpoints, damaged)
+        logging.warning("Resuming %s from step %d.", workdir.path, step)
+        return step, state, metrics
+    raise UserError(
+        f"{findings[steps[-1]]} No older one is sound. Restore it from a copy, or move {workdir.checkpoints} away to "
+        "train from the start. For ES, `esopt replay` rebuilds the weights."
+    )

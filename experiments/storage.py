@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -127,6 +128,17 @@ def writing(path: AnyPath) -> Iterator[None]:
             )
     with _reaching(path):
         yield
+
+
+@contextlib.contextmanager
+def plainly_named(folder: AnyPath) -> Iterator[str]:
+    """Another name for the `folder`, for Orbax and TensorStore, which take some characters for a pattern or a URL's."""
+    if not isinstance(folder, Path):
+        yield str(folder)
+        return
+    with tempfile.TemporaryDirectory(prefix="esopt-") as scratch:
+        (link := Path(scratch, "link")).symlink_to(folder.absolute())
+        yield str(link)
 
 
 def _contents(path: BucketPath) -> bytes:

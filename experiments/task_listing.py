@@ -1,21 +1,25 @@
 """`esopt data`: the tasks of a file, as a run would read them."""
 
 import json
+from typing import Any
 
 from esopt.models.errors import UserError
 from esopt.rl.envs import sudoku_files
 from esopt.rl.tasks import files
+from esopt.rl.tasks.columns import Columns
 
 
-def listing(path: str, question_column: str | None = None, answer_column: str | None = None) -> str:
+def listing(path: str, **columns: str) -> str:
     """One JSON object a line. Several right answers are a list; a Sudoku has none, since the rules judge it."""
+    named: dict[str, Any] = {flag.removesuffix("_column"): name for flag, name in columns.items()}
     try:
-        tasks = files.read_tasks(path, files.Columns(question_column, answer_column))
-        pairs: list[tuple[str, object]] = [
-            (task.question, task.answers if len(task.answers) > 1 else task.answers[0]) for task in tasks
+        lines: list[dict[str, Any]] = [
+            ({"system": task.system} if task.system else {})
+            | {"question": task.question, "answer": task.answers if len(task.answers) > 1 else task.answers[0]}
+            for task in files.read_tasks(path, Columns(**named))
         ]
     except UserError:
-        if question_column or answer_column or not sudoku_files.looks_like_puzzles(path):
+        if columns or not sudoku_files.looks_like_puzzles(path):
             raise
-        pairs = [("".join(map(str, puzzle)), None) for puzzle in sudoku_files.read_puzzles(path)]
-    return "\n".join(json.dumps({"question": question, "answer": answer}) for question, answer in pairs)
+        lines = [{"question": "".join(map(str, puzzle)), "answer": None} for puzzle in sudoku_files.read_puzzles(path)]
+    return "\n".join(map(json.dumps, lines))

@@ -22,6 +22,7 @@ from esopt.experiments import (
 )
 from esopt.experiments.config import Config, changes_weights, collapse_every
 from esopt.experiments.loading import ConfigSource, load_config
+from esopt.experiments.run import scores
 from esopt.experiments.startup import Run, open_run
 from esopt.experiments.workdir import Workdir
 from esopt.models import hosts
@@ -57,10 +58,13 @@ def run_to_end(config: Config, workdir: Workdir, quiet: bool = False) -> dict[st
             with hosts.failing_together(signals.Stopped), within_memory():
                 _take_steps(run, quiet, may_continue)
         except (UserError, signals.Stopped) as error:
-            if hosts.all_know(error) and _has_finished_steps(run):
+            is_saved = hosts.all_know(error) and _has_finished_steps(run)
+            if is_saved:
                 _save(run)
                 with contextlib.suppress(UserError):  # It must not hide why the run stopped.
                     _report(run)
+            if isinstance(error, signals.Stopped) and (is_saved or not run.step):
+                error.saved_step = run.step
             raise
         _save(run)
         if not quiet:
@@ -81,9 +85,10 @@ def _report(run: Run) -> None:
 
 def _take_steps(run: Run, quiet: bool, may_continue: Callable[[], None]) -> None:
     planned = budget.planned_steps(run.config, run.step, run.metrics)
-    with progress.bar(
-        total=planned, initial=run.step, leave=not quiet, disable=quiet and not sys.stderr.isatty()
-    ) as bar:
+    if not quiet and run.model and run.step < planned:
+        progress.say("The first evaluation and the first steps compile their programs, which can take minutes.")
+    bar = progress.bar(total=planned, initial=run.step, leave=not quiet, disable=quiet and not sys.stderr.isatty())
+    with bar, progress.showing_compilation(bar):
         row = run.logbook.last_row or _finish_step(run, quiet)
         while not budget.is_finished(run.config, row):
             may_continue()  # A process that has no episodes to play asks nowhere else.
@@ -99,12 +104,12 @@ def _update(run: Run, may_continue: Callable[[], None]) -> None:
     clock = Clock(run.step, budget.planned_steps(config, run.step, run.metrics), may_continue)
     with stopwatch() as seconds:
         state, result = run.algorithm.step(run.state, clock, engines.player(config, run.train_engine, run.step))
-        scores = {f"train/{name}": value for name, value in trajectory.summarise(result.episodes).items()}
+        played = {f"train/{name}": value for name, value in trajectory.summarise(result.episodes).items()}
         if result.probes:
             paid = trajectory.summarise([*result.probes, *result.episodes])
-            scores |= {f"train/{name}": paid[name] for name in ("episodes", "generated_tokens", "env_errors")}
+            played |= {f"train/{name}": paid[name] for name in ("episodes", "generated_tokens", "env_errors")}
         # One clock, or budgets would disagree: that of the process which compiled longest while the others waited.
-        metrics = scores | result.metrics | min(hosts.gather(seconds()), key=lambda own: own["time/work_seconds"])
+        metrics = played | result.metrics | min(hosts.gather(seconds()), key=lambda own: own["time/work_seconds"])
     if result.history is not None:
         run.logbook.add_history(result.history)  # First, so that no checkpoint is ever ahead of it.
     if trajectory.has_skills(result.episodes):
@@ -123,15 +128,13 @@ def _finish_step(run: Run, quiet: bool) -> dict[str, float]:
     episodes: list[trajectory.Trajectory] = []
     if budget.is_evaluated(config, run.step, run.metrics):
         started = time.perf_counter()
-        scores, episodes = evaluation.held_out(run)
-        row |= scores
+        measured, episodes = evaluation.held_out(run)
+        row |= measured
         if budget.is_finished(config, row):
             row |= evaluation.comparisons(run)
         row["time/eval_seconds"] = time.perf_counter() - started
         if not quiet:
-            progress.say(
-                f"step {run.step}: held-out success {scores['eval/success']:.1%}, reward {scores['eval/reward']:.3f}"
-            )
+            progress.say(f"step {run.step}: {run.eval_tasks} {scores.in_words(measured)}")
     every = collapse_every(config)
     if every and (budget.is_due(run.step, every) or budget.is_finished(config, row)):
         row |= probe.measure(run)

@@ -61,6 +61,9 @@ class Workdir:
                 files = {path.name: path.read_bytes() for path in paths if path.exists()}
             storage.write_whole(self.model_files, files, _MODEL_MARKER)
 
+    def drop_model_files(self) -> None:
+        storage.remove_whole(self.model_files, _MODEL_MARKER)
+
     def local_model_files(self) -> Path:
         """Tokenizers and safetensors read only from a disk."""
         if isinstance(self.model_files, Path):
@@ -125,6 +128,6 @@ class Workdir:
         return logged_steps > 1 or any(self.checkpoints.glob("[0-9]*"))
 
     def _clear(self) -> None:
-        storage.remove_whole(self.model_files, _MODEL_MARKER)
+        self.drop_model_files()
         for path in self._contents:
             storage.remove(path)

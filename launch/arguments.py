@@ -26,6 +26,8 @@ _HELP = {
     "part": "I/N runs cells I, I + N and so on, beside the other parts.",
     "question_column": "By default question, prompt or problem.",
     "answer_column": "By default answer, answers or target.",
+    "context_column": "A passage to read. By default context, passage and the like; - for none.",
+    "choices_column": "The options to choose from. By default choices, options and the like; - for none.",
     "device": "a100, h100 or h200: compile for that GPU, which need not be here.",
     "devices": "How many there are, over all hosts. By default 1.",
     "memory_gb": "What JAX may use on each device, in units of 10^9 bytes. By default 75% of the --device.",

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import resource
 import sys
 import traceback
 from collections.abc import Sequence
@@ -22,7 +23,11 @@ def main() -> None:
     _configure_process()
     if sys.argv[1:2] in (["train"], ["sweep"]):
         signals.defer_sigterm()  # Before the slow imports, so that a stop is orderly whenever it comes.
-    sys.exit(run(sys.argv[1:]))
+    status = 1
+    try:
+        sys.exit(status := run(sys.argv[1:]))
+    finally:
+        signals.exit_soon(status)
 
 
 def run(argv: Sequence[str]) -> int:
@@ -86,6 +91,9 @@ def _configure_process() -> None:
         errors = sys.stdout.errors if sys.stdout.encoding == "utf-8" else "backslashreplace"
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=errors)
         os.dup2(2, 1)
+    with contextlib.suppress(ValueError, OSError):  # Each open environment may hold files.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**16)), hard))
     # A deep model takes seconds to compile for each shape. JAX reads this when it is first imported.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folders.cache() / "jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")  # A sweep starts many processes.

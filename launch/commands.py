@@ -147,7 +147,11 @@ COMMANDS = {
         ("device", "devices", "memory_gb", "processes"),
     ),
     "data": Command(
-        _data, "Print a file's tasks as they are read, in JSON lines.", (), ("question_column", "answer_column"), "FILE"
+        _data,
+        "Print a file's tasks as they are read, in JSON lines.",
+        (),
+        ("question_column", "answer_column", "context_column", "choices_column"),
+        "FILE",
     ),
     "configs": Command(_configs, "List the presets, or one preset's fields with their help.", argument="[PRESET]"),
     "bench": Command(

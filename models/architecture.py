@@ -73,6 +73,7 @@ class Architecture:
     zero_centred_norms: bool
     gated_attention: bool
     delta_net: DeltaNetSizes | None
+    tokens: int | None = None  # How many ids have a text, if the vocabulary is padded beyond those.
     tags: int  # Learned vectors that a token may add to its embedding. Only small policies have any.
     attention: str = "auto"  # As model.attention. It is here because every compiled program depends on it.
 

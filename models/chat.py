@@ -4,6 +4,8 @@ The dialogue only grows: sampled ids are never decoded and encoded again. Contro
 template alone; one that is spelt out in a message is encoded as ordinary text.
 """
 
+import contextlib
+import copy
 import functools
 import json
 import re
@@ -22,6 +24,8 @@ from esopt.models.template import ChatTemplate
 # Noncharacters, which Unicode reserves for internal use.
 _ESCAPE, _REPLY = "\ufdd0", "\ufdd1"
 _UNENCODABLE = re.compile(f"[{_ESCAPE}{_REPLY}\ud800-\udfff]")
+_LAST_THOUGHT = re.compile(r"<think>\s*(</think>\s*)?\Z")  # Which a template has opened, and maybe closed at once.
+END_OF_THOUGHT = "\n</think>\n\n"
 
 
 def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
@@ -30,24 +34,41 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
 
 
+def _tokenizer_of(definition: str, folder: Path) -> tokenizers.Tokenizer:
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # tokenizers raises nothing more specific.
+        check_for_outage(error, folder)
+        raise UserError(f"{folder / 'tokenizer.json'} is damaged ({error}). Download or copy it again.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def count_tokens(folder: Path) -> int | None:
+    """The ids below this have a text. None without a tokenizer."""
+    if not (file := folder / "tokenizer.json").exists():
+        return None
+    return 1 + max(_tokenizer_of(json.dumps(hub.read_json(file)), folder).get_vocab().values())
+
+
 class Chat:
+    """A prompt leaves a thought open only if the reply's prefix opens it, whatever the template would do."""
+
     def __init__(self, folder: Path, chat_args: Mapping[str, Any]) -> None:
-        self._definition = json.dumps(hub.read_json(folder / "tokenizer.json"))
-        try:
-            self._tokenizer = self._new_tokenizer()
-        except Exception as error:  # tokenizers raises nothing more specific.
-            check_for_outage(error, folder)
-            raise UserError(f"{folder / 'tokenizer.json'} is damaged ({error}). Download or copy it again.") from error
+        self.arguments = chat_args
+        self._folder, self._definition = folder, json.dumps(hub.read_json(folder / "tokenizer.json"))
+        self._tokenizer = _tokenizer_of(self._definition, folder)
         config = hub.read_json(folder / "tokenizer_config.json", required=False)
         named = _named_tokens(hub.read_json(folder / "special_tokens_map.json", required=False)) | _named_tokens(config)
-        self._template = ChatTemplate(folder, config, {**named, **chat_args})
+        self._template = ChatTemplate(folder, config, named)
 
         added = self._tokenizer.get_added_tokens_decoder()
         self._control_ids = {token.content: index for index, token in added.items() if token.special}
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-        end_ids = [self._tokenizer.token_to_id(named.get("eos_token", ""))]
+        end_ids = [self._end_of_turn(), self._tokenizer.token_to_id(named.get("eos_token", ""))]
         model, generation = (
             hub.read_json(folder / f"{name}config.json", required=False) for name in ("", "generation_")
         )
@@ -55,15 +76,28 @@ class Chat:
             end_ids += listed if isinstance(listed, list) else [listed]
         self._end_ids = list(dict.fromkeys(token for token in end_ids if token is not None))
 
-    def _new_tokenizer(self) -> tokenizers.Tokenizer:
-        tokenizer = tokenizers.Tokenizer.from_str(self._definition)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+    def _end_of_turn(self) -> int | None:
+        """The control token with which the template ends a reply. A base model's config does not name it."""
+        with contextlib.suppress(UserError):  # That is reported once a dialogue needs it.
+            after = self._render([("user", "?"), ("assistant", _REPLY), ("user", "?")]).partition(_REPLY)[2]
+            if control := self._control.match(after.lstrip()):
+                return self._control_ids[control[0]]
+        return None
+
+    def without_thinking(self) -> "Chat":
+        chat = copy.copy(self)
+        chat.arguments = {**self.arguments, "enable_thinking": False}
+        return chat
+
+    @property
+    def thought_opening(self) -> str:
+        """The tag with which the template opens a thought for the model to continue; empty if it opens none."""
+        thought = _LAST_THOUGHT.search(self._render([("user", "?")]))
+        return thought[0] if thought and not thought[1] else ""
 
     @functools.cached_property
     def _text_tokenizer(self) -> tokenizers.Tokenizer:
-        tokenizer = self._new_tokenizer()
+        tokenizer = _tokenizer_of(self._definition, self._folder)
         tokenizer.encode_special_tokens = True  # That is, as ordinary text.
         return tokenizer
 
@@ -73,18 +107,18 @@ class Chat:
 
     def opening(self, observation: str, system_prompt: str | None = None, reply_prefix: str = "") -> list[int]:
         """The ids up to where the model writes its first reply."""
-        text = self._template.render([*self._system(system_prompt), ("user", self._escape(observation))])
-        return self._encode(text + reply_prefix)
+        text = self._render([*self._system(system_prompt), ("user", self._escape(observation))])
+        return self._encode(_with_prefix(text, reply_prefix))
 
     def continuation(
         self, last_token: int, observation: str, system_prompt: str | None = None, reply_prefix: str = ""
     ) -> list[int]:
         """The ids between a reply that ended in `last_token` and where the model writes the next one."""
         turns = [("user", "?"), ("assistant", _REPLY), ("user", self._escape(observation))]
-        _, found, text = self._template.render([*self._system(system_prompt), *turns]).partition(_REPLY)
+        _, found, text = self._render([*self._system(system_prompt), *turns]).partition(_REPLY)
         if not found:
             raise UserError("The model's chat template drops earlier replies. Use an environment with context='fresh'.")
-        ids = self._encode(text + reply_prefix)
+        ids = self._encode(_with_prefix(text, reply_prefix))
         closed_by_model = last_token in self._end_ids or last_token in self._control_ids.values()
         if closed_by_model and last_token in ids:
             closing = ids.index(last_token) + 1
@@ -108,7 +142,12 @@ class Chat:
 
     def stop_table(self, vocab_size: int, stop_tokens: Sequence[str], stop_strings: Sequence[str]) -> np.ndarray:
         """[states, V]; see `stopping.stop_table`."""
-        ids = set(self._end_ids)
+        ids = self.stop_ids(stop_tokens)
+        return stopping.stop_table(vocab_size, ids, stop_strings, self._pieces if stop_strings else ())
+
+    def stop_ids(self, stop_tokens: Sequence[str]) -> list[int]:
+        """The model's own end tokens, and these."""
+        ids = list(self._end_ids)
         for token in stop_tokens:
             encoded = self._encode(token)
             if len(encoded) != 1:
@@ -116,8 +155,8 @@ class Chat:
                     f"stop_tokens: {token!r} is not one token of this model. "
                     "Put longer text in the environment's stop_strings."
                 )
-            ids.update(encoded)
-        return stopping.stop_table(vocab_size, ids, stop_strings, self._pieces if stop_strings else ())
+            ids += encoded
+        return list(dict.fromkeys(ids))
 
     @functools.cached_property
     def _pieces(self) -> list[bytes]:
@@ -129,6 +168,9 @@ class Chat:
             added[index].content.encode() if index in added else to_bytes(tokenizer.id_to_token(index) or "")
             for index in range(self.vocab_size)
         ]
+
+    def _render(self, messages: Sequence[tuple[str, str]]) -> str:
+        return self._template.render(messages, self.arguments)
 
     def _system(self, prompt: str | None) -> list[tuple[str, str]]:
         return [] if prompt is None else [("system", self._escape(prompt))]
@@ -147,6 +189,14 @@ class Chat:
             else:
                 ids += self._text_tokenizer.encode(part.replace(_ESCAPE, ""), add_special_tokens=False).ids
         return ids
+
+
+def _with_prefix(prompt: str, reply_prefix: str) -> str:
+    if not (thought := _LAST_THOUGHT.search(prompt, max(len(prompt) - 40, 0))):
+        return prompt + reply_prefix
+    if reply_prefix.lstrip().startswith("<think>"):
+        return prompt[: thought.start()] + reply_prefix
+    return prompt + END_OF_THOUGHT * (not thought[1]) + reply_prefix
 
 
 # Byte-level BPE spells a printable Latin-1 byte as itself, and the others as U+0100 onwards.

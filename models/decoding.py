@@ -143,7 +143,7 @@ def decode(
         positions = decoder.locate_lanes(architecture, unread, chosen, own.position)
         hidden, states = decoder.forward(architecture, own_weights, unread[..., None], positions, states)
         logits = decoder.logits(architecture, own_weights, hidden[:, :, 0])
-        logits = sampling.penalise(logits, in_context, in_reply, config)
+        logits = sampling.penalise(sampling.without_padding(logits, architecture.tokens), in_context, in_reply, config)
         token, logprob = sampling.sample(logits, jax.vmap(jax.vmap(jax.random.fold_in))(own_keys, own.length), config)
         written = jnp.where(own.writing, rows, every_row.shape[1])
         drafts, seen = jax.vmap(functools.partial(_append, stop_table))(drafts, seen, written, token, logprob)

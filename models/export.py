@@ -1,20 +1,23 @@
 """Writes a Hugging Face model folder."""
 
 import functools
-import json
 import math
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from esopt.models import decoder, hub
+from esopt.core import bits
+from esopt.models import behaviour, decoder, hub
 from esopt.models.architecture import is_wrapper, read_architecture
+from esopt.models.behaviour import Behaviour
 from esopt.models.config import DTYPES
 from esopt.models.errors import UserError, writing_to
 from esopt.models.weights import StoredTensor, StoredWeights, wrapped_name
@@ -42,7 +45,12 @@ def copy_side_files(source: Path, destination: Path) -> None:
 
 
 def save_model(
-    source: Source, side_files: Path, out: Path, dtype: str, base: Callable[[], StoredWeights] | None = None
+    source: Source,
+    side_files: Path,
+    out: Path,
+    dtype: str,
+    base: Callable[[], StoredWeights] | None = None,
+    as_trained: Behaviour | None = None,
 ) -> None:
     """Saves a model with the config and tokenizer found in `side_files`. `out` appears whole or not at all.
 
@@ -51,14 +59,15 @@ def save_model(
     """
     check_destination(out, dtype)
     config = _in_dtype(hub.read_json(side_files / "config.json"), dtype)
-    shapes = decoder.parameter_shapes(read_architecture(config, str(side_files)))
+    architecture = read_architecture(config, str(side_files))
+    shapes = decoder.parameter_shapes(architecture)
     copied = base().untrained if base and is_wrapper(config) else {}
     stored_name = wrapped_name if is_wrapper(config) else str
 
     def trained(names: Sequence[str]) -> Tensors:
         params = source(names)
         # safetensors would scramble an array that is not contiguous.
-        return {stored_name(name): np.ascontiguousarray(params[name], jnp.dtype(dtype)) for name in names}
+        return {stored_name(name): np.ascontiguousarray(_converted(name, params[name], dtype)) for name in names}
 
     files = [functools.partial(trained, names) for names in _shards(shapes, jnp.dtype(dtype).itemsize)]
     if copied:
@@ -70,9 +79,24 @@ def save_model(
             staged = Path(scratch, "model")
             staged.mkdir()
             copy_side_files(side_files, staged)
-            _write_json(staged / "config.json", config)
+            hub.write_json(staged / "config.json", config)
+            if as_trained:
+                behaviour.write_into(staged, as_trained, architecture.vocab_size)
             _write_tensors(files, staged)
             staged.replace(out)
+
+
+def _converted(name: str, tensor: Any, dtype: str) -> np.ndarray:
+    """To the nearest bfloat16, most of a small update would round away. The dither depends on the `name` alone."""
+    if dtype == "bfloat16" and tensor.dtype == np.float32:
+        tensor = _rounded(tensor, np.uint32(zlib.crc32(name.encode())))
+    return np.asarray(tensor, jnp.dtype(dtype))
+
+
+@jax.jit
+def _rounded(tensor: jax.Array, salt: jax.Array) -> jax.Array:
+    dither = bits.hashed_with_position(jnp.broadcast_to(salt, tensor.shape), tensor.shape) >> 16
+    return bits.round_stochastically(tensor, dither)
 
 
 def _in_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
@@ -82,10 +106,6 @@ def _in_dtype(config: Mapping[str, Any], dtype: str) -> dict[str, Any]:
 
 def _read_all(tensors: Mapping[str, StoredTensor]) -> Tensors:
     return {name: tensor.read() for name, tensor in tensors.items()}
-
-
-def _write_json(path: Path, content: Mapping[str, object]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 def _shards(shapes: Mapping[str, tuple[int, ...]], itemsize: int) -> list[list[str]]:
@@ -113,4 +133,6 @@ def _write_tensors(files: Sequence[Callable[[], Tensors]], folder: Path) -> None
         total += sum(tensor.nbytes for tensor in tensors.values())
         del tensors  # Before the next are read.
     if len(files) > 1:
-        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": file_of})
+        hub.write_json(
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": file_of}
+        )

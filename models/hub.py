@@ -1,11 +1,14 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from esopt.core import waiting
 from esopt.models import json_objects
 from esopt.models.architecture import read_architecture
 from esopt.models.config import PATH_STARTS
@@ -37,13 +40,15 @@ def locate(name: str, revision: str | None = None, only_config: bool = False) ->
     if name.startswith(PATH_STARTS):
         raise UserError(f"Cannot find the model {name!r}: it is not a folder. Relative paths start from {Path.cwd()}.")
     try:
-        config = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
+        with waiting.announced(f"Asking the Hugging Face hub for {name}."):
+            config = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision))
         read_architecture(read_json(config), name)  # Refuse before downloading gigabytes.
         commit = config.parent.name
         if only_config:
             return config.parent, commit
         patterns = [*SIDE_FILES, "model*.safetensors", "model.safetensors.index.json"]
-        return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns)), commit
+        with waiting.announced(f"Downloading {name} from the Hugging Face hub."):
+            return Path(huggingface_hub.snapshot_download(name, revision=commit, allow_patterns=patterns)), commit
     except hub_errors.GatedRepoError as error:
         raise UserError(
             f"The model {name!r} is gated. Accept its terms on the hub, then run `hf auth login`."
@@ -72,3 +77,7 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     except OSError as error:
         check_for_outage(error, path)
         raise UserError(f"Cannot read {path}: {error.strerror}. Name a complete Hugging Face model folder.") from error
+
+
+def write_json(path: Path, content: Mapping[str, object]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from esopt.models import decoder, dtypes, hub, sharding
 from esopt.models.architecture import Architecture, read_architecture
-from esopt.models.chat import Chat
+from esopt.models.chat import Chat, count_tokens
 from esopt.models.config import ModelConfig
 from esopt.models.errors import UserError
 from esopt.models.weights import StoredWeights
@@ -35,7 +35,9 @@ class Pretrained:
     @functools.cached_property
     def architecture(self) -> Architecture:
         described = read_architecture(hub.read_json(self.folder / "config.json"), self.config.name)
-        return dataclasses.replace(described, attention=self.config.attention)
+        tokens = count_tokens(self.folder) or described.vocab_size
+        padded_from = tokens if tokens < described.vocab_size else None
+        return dataclasses.replace(described, attention=self.config.attention, tokens=padded_from)
 
     @property
     def abstract_params(self) -> decoder.Params:

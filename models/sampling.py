@@ -12,6 +12,13 @@ _GROUP = 256  # Tokens. A larger vocabulary is sampled in two stages.
 _SORTED_GROUP = 64  # For top-k, which on a GPU would sort the whole vocabulary.
 
 
+def without_padding(logits: jax.Array, tokens: int | None) -> jax.Array:
+    """`logits` [..., V] that give no mass to ids from `tokens` on. They stay finite, for the entropy's sake."""
+    if tokens is None:
+        return logits
+    return jnp.where(jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1) < tokens, logits, -1e9)
+
+
 def penalise(
     logits: jax.Array, in_context: jax.Array | None, in_reply: jax.Array | None, config: SamplingConfig
 ) -> jax.Array:

@@ -78,6 +78,7 @@ def _score_shard(
         place = jnp.unravel_index(index, shape)
         logits = decoder.logits(architecture, Weights(params), flat_hidden[index][None])[0]
         logits = jax.lax.optimization_barrier(logits)  # Fused with the softmax, the matmul is three times slower.
+        logits = sampling.without_padding(logits, architecture.tokens)
         logits = sampling.penalise(logits, *_tokens_seen(sequences, place, logits.shape[-1], config), config)
         return _scores(logits / config.temperature, sequences.targets[place], config)
 

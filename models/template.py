@@ -14,7 +14,7 @@ import jinja2.sandbox
 from esopt.models.errors import UserError
 
 # Llama 3 prints today's date, which would change a run's prompts overnight. This is its own fallback.
-_TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
+DATE = datetime.datetime(2024, 7, 26)
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -35,18 +35,18 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str:
+def source(folder: Path, tokenizer_config: Mapping[str, Any]) -> str:
     if (file := folder / "chat_template.jinja").exists():
         return file.read_text(encoding="utf-8-sig")
-    source = tokenizer_config.get("chat_template")
-    if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    if not source:
+    text = tokenizer_config.get("chat_template")
+    if isinstance(text, list):
+        text = next((entry["template"] for entry in text if entry["name"] == "default"), None)
+    if not text:
         raise UserError(
             f"The model in {folder} has no chat template. Use its instruction-tuned version, "
             "or put a chat_template.jinja in a copy of the folder."
         )
-    return source
+    return text
 
 
 class ChatTemplate:
@@ -55,18 +55,20 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_refuse, strftime_now=_TEMPLATE_DATE.strftime)
-        self._variables = {"tools": None, "documents": None, **variables, "add_generation_prompt": True}
+        environment.globals.update(raise_exception=_refuse, strftime_now=DATE.strftime)
+        self._variables = {"tools": None, "documents": None, **variables}
         try:
-            self._template = environment.from_string(_source(folder, tokenizer_config))
+            self._template = environment.from_string(source(folder, tokenizer_config))
         except (jinja2.TemplateError, UnicodeError) as error:
             raise UserError(f"The chat template in {folder} is broken ({error}). Restore the original.") from error
 
-    def render(self, messages: Sequence[tuple[str, str]]) -> str:
+    def render(self, messages: Sequence[tuple[str, str]], arguments: Mapping[str, Any]) -> str:
         """The (role, content) `messages`, followed by the opening of the assistant's turn."""
         try:
             return self._template.render(
-                self._variables, messages=[{"role": role, "content": content} for role, content in messages]
+                {**self._variables, **arguments},
+                messages=[{"role": role, "content": content} for role, content in messages],
+                add_generation_prompt=True,
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise UserError(

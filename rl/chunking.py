@@ -2,12 +2,35 @@
 
 import functools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from esopt.models import decoder, sharding
 from esopt.models.architecture import Architecture
+
+_FIRST_CONTEXT, _GROWTH = 2048, 4
+
+
+class Stage(NamedTuple):
+    context: int
+    chunk_size: int
+
+
+def first_context(max_new_tokens: int, limit: int) -> int:
+    """What chunks are sized for if only the model's `limit` is known. Few episodes come near that."""
+    return min(max(_FIRST_CONTEXT, 1 << (2 * max_new_tokens - 1).bit_length()), limit)
+
+
+def later_stages(first: Stage, limit: int, fitting: Callable[[int], int]) -> list[Stage]:
+    """Up to the `limit`. `fitting` gives the chunk size for a context."""
+    stages = [first]
+    while stages[-1].context < limit:
+        context = min(_GROWTH * stages[-1].context, limit)
+        stages.append(Stage(context, min(fitting(context), first.chunk_size)))
+    return stages[1:]
 
 
 def fitting_chunk_size(

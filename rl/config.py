@@ -17,10 +17,14 @@ class EnvConfig(Options):
     name: str = option("running_total", "A built-in environment, path/to/file.py:Factory or module:Factory.")
     horizon: int | None = option(None, "Task length, passed as Factory(horizon=...).", at_least=0)
     max_turns: int | None = option(None, "Turns before truncation. Unset: the environment's, else 50.", at_least=1)
-    train_file: str | None = option(None, "Training tasks, passed as Factory(task_file=...).")
+    train_file: str | None = option(
+        None, "Training tasks: a file, a folder or a pattern. Passed as Factory(task_file=...)."
+    )
     eval_file: str | None = option(None, "Evaluation tasks, passed in the same way.")
     question_column: str | None = option(None, "In files of questions. Unset: question, prompt or problem.")
     answer_column: str | None = option(None, "In those files. Unset: answer, answers or target.")
+    context_column: str | None = option(None, "A passage to read there. Unset: the usual names. - for none.")
+    choices_column: str | None = option(None, "The options to choose from there. Unset: the usual names. - for none.")
     checker: str | None = option(
         None, "exact, math, anls, anls_ascii or path/to/file.py:function. Unset: the environment's."
     )
@@ -37,6 +41,7 @@ class EnvConfig(Options):
         resumable=True,
     )
     timeout: float = option(120.0, "Seconds that one call to the environment may take.", above=0, resumable=True)
+    start_timeout: float = option(1800.0, "Seconds that making an instance may take.", above=0, resumable=True)
     workers: int = option(64, "Environments that may step at the same time.", at_least=1, resumable=True)
 
 
@@ -44,6 +49,9 @@ class EnvConfig(Options):
 class WebConfig(Options):
     hosts: tuple[str, ...] = option((), "All that webarena's browsers may visit, each as HOST or HOST:PORT.")
     chromium: str | None = option(None, "The browser's program. Unset: the one on PATH.", resumable=True)
+    judge: str | None = option(
+        None, "The model that judges WebArena's free answers, at OpenAI or OPENAI_BASE_URL.", resumable=True
+    )
     browsers: int = option(2, "Browsers, each of which serves one episode at a time.", at_least=1, resumable=True)
     seconds: float = option(30.0, "Time that a page may take to load.", above=0, at_most=3600, resumable=True)
 
@@ -67,7 +75,7 @@ class CollapseConfig(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RolloutConfig(Options):
-    max_context: int = option(2048, "Tokens before truncation; the model's own limit applies too.", at_least=2)
+    max_context: int | None = option(None, "Tokens before truncation. Unset: the model's own limit.", at_least=2)
     chunk_size: int | None = option(
         None, "Episodes on a population shard at once. Unset: as many as fit.", at_least=1, resumable=True
     )

@@ -100,7 +100,9 @@ def exclusion(config: EnvConfig, seed: int, cause: str) -> str:
 def check_any_scored(episodes: Sequence[Trajectory]) -> None:
     """Also warns of the first exclusions, whichever process met them."""
     for error in filter(None, (episode.error for episode in episodes)):
-        logging.log_first_n(logging.WARNING, "%s The episode is excluded and counted in env_errors.", 3, error)
+        logging.log_first_n(
+            logging.WARNING, "%s The episode is not learned from, and counts as unsolved and in env_errors.", 3, error
+        )
     if all(episode.error for episode in episodes):
         raise UserError(
             f"{episodes[0].error} All {len(episodes)} episodes failed, so there is nothing to score. "

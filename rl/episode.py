@@ -1,13 +1,12 @@
 """One text episode while it runs: its context, its record so far, and when it ends."""
 
-import math
 from typing import Protocol
 
 import numpy as np
 
 from esopt.models.generation import Reply
 from esopt.rl import reply_format
-from esopt.rl.envs.protocol import Rules, Transition
+from esopt.rl.envs.protocol import Opening, Rules, Transition
 from esopt.rl.skill_reads import Read
 from esopt.rl.trajectory import Outcome, Trajectory
 
@@ -37,6 +36,7 @@ class Episode:
         self.outcome: Outcome | None = None
         self.observations: list[str] = []
         self.replies: list[str] = []
+        self.system_prompt = rules.system_prompt
         self._codec, self._rules, self._max_context = codec, rules, max_context
         self._tokens: list[tuple[int, float, bool, int, int]] = []  # id, logprob, is action, turn, position
         self._rewards: list[float] = []
@@ -47,24 +47,29 @@ class Episode:
         self._success: bool | None = None
         self._error: str | None = None
 
-    def begin(self, observation: str) -> None:
-        self.observations.append(observation)
-        self._prompt(observation)
+    def begin(self, opening: Opening) -> None:
+        if opening.system_prompt:
+            self.system_prompt = "\n\n".join(filter(None, (opening.system_prompt, self.system_prompt)))
+        self.observations.append(opening.observation)
+        self._prompt(opening.observation)
+
+    @property
+    def turn(self) -> int:
+        return len(self._rewards)
 
     def record_reply(self, reply: Reply) -> str:
         """Returns the text that the environment gets."""
         text = self._rules.reply_prefix + self._codec.reply_text(self.context, reply.tokens)
         self._append(reply.tokens, reply.logprobs)
-        self.replies.append(text)
         self._last_reply = range(self._last_reply.stop, self._last_reply.stop + len(reply.tokens))
-        self._cut_replies += not reply.stopped
         self._out_of_context = not reply.stopped and len(self.context) == self._max_context
-        return text
+        return self.record_text(text, reply.stopped)
 
-    def record_text(self, text: str, stopped: bool) -> None:
-        """A reply that came without ids."""
+    def record_text(self, text: str, stopped: bool) -> str:
+        """The same for a reply that came without ids."""
         self.replies.append(text)
         self._cut_replies += not stopped
+        return "" if self._rules.drops_cut_replies and not stopped else text
 
     def advance(self, transition: Transition) -> None:
         self.observations.append(transition.observation)
@@ -78,8 +83,8 @@ class Episode:
             self.outcome = "terminated"
         elif transition.truncated:
             self.outcome = "env_truncated"
-        elif len(self._rewards) >= self._rules.max_turns:
-            self.outcome = "turn_limit"
+        elif self.turn >= self._rules.turn_limit:
+            self.outcome = "turn_limit" if self._rules.max_turns else "default_turn_limit"
         else:
             self._prompt(transition.observation)
 
@@ -99,9 +104,9 @@ class Episode:
         rules = self._rules
         if rules.context == "fresh" or not self.context:
             self.context = []
-            ids = self._codec.opening(observation, rules.system_prompt, rules.reply_prefix)
+            ids = self._codec.opening(observation, self.system_prompt, rules.reply_prefix)
         else:
-            ids = self._codec.continuation(self.context[-1], observation, rules.system_prompt, rules.reply_prefix)
+            ids = self._codec.continuation(self.context[-1], observation, self.system_prompt, rules.reply_prefix)
         if len(self.context) + len(ids) >= self._max_context:
             self.outcome = "context_limit"
         else:
@@ -114,6 +119,11 @@ class Episode:
             for index, token in enumerate(ids)
         ]
         self.context = self.context + ids
+
+    def _won(self) -> bool | None:
+        """A single reward of 1 at the end is a win, and none at all a loss. Any other rewards are shaped."""
+        *earlier, last = self._rewards or [0.0]
+        return None if any(earlier) or last not in (0, 1) else last == 1
 
     def trajectory(self) -> Trajectory:
         assert self.outcome is not None
@@ -131,9 +141,10 @@ class Episode:
             observations=tuple(self.observations),
             replies=tuple(self.replies),
             cut_replies=self._cut_replies,
-            success=math.fsum(self._rewards) > 0 if self._success is None else self._success,
+            success=self._won() if self._success is None else self._success,
             outcome=self.outcome,
             error=self._error,
-            system_prompt=self._rules.system_prompt,
+            is_success_stated=self._success is not None,
+            system_prompt=self.system_prompt,
             reads=self._reads,
         )

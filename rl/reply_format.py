@@ -8,7 +8,8 @@ Span = tuple[int, int]
 
 _THINK = re.compile(r"(?:\s*<think>)?(.*?)(?:</think>|\Z)", re.IGNORECASE | re.DOTALL)
 _END_OF_THINKING = re.compile(r"</think>", re.IGNORECASE)
-_ANSWER = re.compile(r"<answer>(.*?)(?:</answer>|\Z)", re.IGNORECASE | re.DOTALL)
+_START_OF_THINKING = re.compile(r"<think>", re.IGNORECASE)
+ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.IGNORECASE | re.DOTALL)
 
 
 def reasoning(reply: str) -> Span:
@@ -18,21 +19,27 @@ def reasoning(reply: str) -> Span:
     return match.span(1)
 
 
-def after_reasoning(reply: str) -> int:
-    """Where the last closing tag ends; 0 without one."""
-    return len(reply) - len(_END_OF_THINKING.split(reply)[-1])
+def outside_reasoning(reply: str) -> Span:
+    """From the last closing tag up to any thought that was never closed."""
+    start = len(reply) - len(_END_OF_THINKING.split(reply)[-1])
+    unclosed = _START_OF_THINKING.search(reply, start)
+    return start, unclosed.start() if unclosed else len(reply)
+
+
+def without_reasoning(reply: str) -> str:
+    return reply[slice(*outside_reasoning(reply))].strip()
 
 
 def answer(reply: str) -> str | None:
-    """What stands in the answer tags after the reasoning."""
-    match = _ANSWER.search(reply, after_reasoning(reply))
-    return match[1].strip() if match else None
+    """What stands in the last answer tags outside the reasoning."""
+    tagged = ANSWER.findall(without_reasoning(reply))
+    return tagged[-1].strip() if tagged else None
 
 
 def action(reply: str) -> str:
     """The reply without its reasoning and its tags. Empty if it never stopped reasoning."""
-    found = answer(reply)
-    return re.split("(?i)<think>", reply[after_reasoning(reply) :])[0].strip() if found is None else found
+    tagged = answer(reply)
+    return without_reasoning(reply) if tagged is None else tagged
 
 
 def overlapping_tokens(text_of_first: Callable[[int], str], count: int, span: Span) -> range:

@@ -3,6 +3,7 @@
 import enum
 import math
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -88,7 +89,12 @@ def training_tasks(run_seed: int, step: int, count: int, draw: int = 0) -> range
     return range(first, first + count)
 
 
-def evaluation_tasks(count: int, available: int | None, validation: bool = False) -> range:
-    """The same for every step and every run seed."""
+def evaluation_tasks(
+    count: int, available: int | None, validation: bool = False, is_shuffled: bool = False
+) -> Sequence[int]:
+    """The same for every step and every run seed. Of more `available` tasks a random sample, since lists are sorted."""
     first = FIRST_VALIDATION_SEED if validation else 0
-    return range(first, first + min(count, available or count))
+    if available is None or count >= available or is_shuffled:
+        return range(first, first + min(count, available or count))
+    # This generator's numbers are frozen. A larger sample holds a smaller one.
+    return sorted((first + np.random.RandomState(0).permutation(min(available, FIRST_TRAINING_SEED))[:count]).tolist())

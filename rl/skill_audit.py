@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from esopt.rl.trajectory import TIE_TOLERANCE, Trajectory
+from esopt.rl import ties
+from esopt.rl.trajectory import Trajectory
 
-_RESAMPLES = 1000
+_FEWEST_TASKS = 5  # For an interval.
 
 
 class Entry(NamedTuple):
@@ -31,7 +32,8 @@ def record(step: int, episodes: Iterable[Trajectory], num_tasks: int | None) -> 
     for episode in filter(lambda episode: not episode.error, episodes):
         reads = episode.reads or ()
         named, oracle = set().union(*(read.name for read in reads)), any(read.role == "oracle" for read in reads)
-        entry = Entry(episode.num_action_tokens, len(named), int(oracle), int(episode.success), episode.total_reward)
+        success = int(bool(episode.success))
+        entry = Entry(episode.num_action_tokens, len(named), int(oracle), success, episode.total_reward)
         groups[episode.task_seed].append(entry)
     return {"step": step, "groups": [(seed % num_tasks if num_tasks else seed, own) for seed, own in groups.items()]}
 
@@ -57,16 +59,25 @@ def _audit(groups: Sequence[Group], shortest: float, too_long: float) -> dict[st
         readers, counted = oracle > 0, (shortest <= tokens) & (tokens < too_long)
         episodes += int(counted.sum())
         shares += list((name_tokens / np.maximum(tokens, 1))[counted & (name_tokens > 0)])
-        blamed += list(reward[counted & readers] < reward.mean() - TIE_TOLERANCE * abs(reward.mean()))
+        *levels, mean = ties.merged(np.append(reward, reward.mean()))
+        blamed += list(np.less(levels, mean)[counted & readers])
         if 0 < readers.sum() < len(readers) and shortest <= tokens.mean() < too_long:
             gains[task].append(success[readers].mean() - success[~readers].mean())
-    by_task, rng = np.array([np.mean(own) for own in gains.values()]), np.random.default_rng(0)
-    means = [rng.choice(by_task, len(by_task)).mean() for _ in range(_RESAMPLES if gains else 0)]
+    by_task = np.array([np.mean(own) for own in gains.values()])
     return {
         "episodes": episodes,
         "share": float(np.median(shares)) if shares else None,
         "sign": float(np.mean(blamed)) if blamed else None,
         "value": float(by_task.mean()) if gains else None,
-        "value_interval": np.quantile(means, [0.025, 0.975]).tolist() if gains else None,
+        "value_interval": mean_interval(by_task) if len(gains) >= _FEWEST_TASKS else None,
         "tasks": len(gains),
     }
+
+
+def mean_interval(gains: np.ndarray) -> list[float]:
+    """At 95%, for `gains` from -1 to 1. As Agresti and Coull do for a share, it adds two values at each end."""
+    import scipy.special  # Slow to import, and few runs have skills.
+
+    padded = np.append(gains, [-1, -1, 1, 1])
+    margin = scipy.special.stdtrit(len(gains) - 1, 0.975) * padded.std(ddof=1) / math.sqrt(len(padded))
+    return [max(min(padded.mean() - margin, gains.mean()), -1), min(max(padded.mean() + margin, gains.mean()), 1)]

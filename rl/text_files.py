@@ -6,13 +6,6 @@ from typing import Protocol
 
 from esopt.models.errors import UserError, check_for_outage
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16, whose mark it starts with.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
 
 class Readable(Protocol):
     def read_bytes(self) -> bytes: ...
@@ -39,16 +32,18 @@ def read_text(path: Readable) -> str:
 
 
 def decode(data: bytes, path: object) -> str:
-    for encoding in _likely_encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            if encoding == "cp1252":
-                _check_not_mostly_utf8(data, path)
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")
+    from bs4 import UnicodeDammit  # It goes by a byte order mark, or else by this list. Guessers misread short files.
+
+    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE):  # It takes an empty text for a failure.
+        return ""
+    unmarked = {0: ["utf-16-be"], 1: ["utf-16-le"]}.get(data.find(0, 0, 2), [])
+    decoded = UnicodeDammit(data, user_encodings=[*unmarked, "utf-8", "cp1252"])
+    text, encoding = decoded.unicode_markup or "\0", decoded.original_encoding or ""
+    if "\0" in text or decoded.contains_replacement_characters or not encoding.startswith(("utf-", "cp1252")):
+        raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")
+    if encoding == "cp1252":
+        _check_not_mostly_utf8(data, path)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _check_not_mostly_utf8(data: bytes, path: object) -> None:
@@ -58,11 +53,3 @@ def _check_not_mostly_utf8(data: bytes, path: object) -> None:
         raise UserError(
             f"{path}, line {line}: it is not UTF-8, as the rest is. Type that line again, and save as UTF-8."
         )
-
-
-def _likely_encodings(data: bytes) -> list[str]:
-    if marked := [encoding for mark, encoding in _MARKS.items() if data.startswith(mark)]:
-        return marked[:1]
-    if 0 in data[:2]:  # UTF-16 without a mark, beginning with an ASCII character.
-        return ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    return ["utf-8-sig", "cp1252"]

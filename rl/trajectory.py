@@ -9,13 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from esopt.rl import skill_reads
+from esopt.rl import skill_reads, ties
 
-# Returns this close, relative to their size, differ only by the rounding of float32 rewards.
-TIE_TOLERANCE = 3e-7
-
-Outcome = Literal["terminated", "env_truncated", "turn_limit", "context_limit", "error"]
-
+Outcome = Literal["terminated", "env_truncated", "turn_limit", "default_turn_limit", "context_limit", "error"]
 
 _NOTHING = np.zeros(0, np.int32)
 _NO_TOKENS: dict[str, Any] = {
@@ -32,6 +28,7 @@ class Summary(NamedTuple):
     """What every replica knows of an episode's tokens, texts and rewards. Its size does not depend on theirs."""
 
     reward: float
+    reward_size: float
     turns: int
     replies: int
     action_tokens: int
@@ -54,9 +51,10 @@ class Trajectory:
     observations: tuple[str, ...]  # One before each reply, and the last one. On the device, only in transcripts.
     replies: tuple[str, ...]
     cut_replies: int  # Replies that ran into a token limit.
-    success: bool
+    success: bool | None  # None if the environment does not say, and its reward is not a plain 0 or 1.
     outcome: Outcome
     error: str | None  # Why the episode is excluded.
+    is_success_stated: bool = True  # By the environment.
     system_prompt: str | None = None
     reads: tuple[skill_reads.Read, ...] | None = None  # None where there are no skills.
     remote_tokens: tuple[int, int] | None = None  # How many an endpoint read and wrote. It gives no ids.
@@ -69,6 +67,11 @@ class Trajectory:
         if self.error:
             return math.nan
         return self.foreign.reward if self.foreign else math.fsum(self.rewards.tolist())
+
+    @property
+    def reward_size(self) -> float:
+        """The sum of its rewards' sizes, to which the rounding error of their sum is proportional."""
+        return self.foreign.reward_size if self.foreign else sum(map(abs, self.rewards.tolist()))
 
     @property
     def num_turns(self) -> int:
@@ -95,7 +98,7 @@ class Trajectory:
 
     def for_other_replicas(self) -> "Trajectory":
         counts = self.num_turns, self.num_replies, self.num_action_tokens
-        summary = Summary(self.total_reward, *counts, self.total_logprob, self.opening_checksum)
+        summary = Summary(self.total_reward, self.reward_size, *counts, self.total_logprob, self.opening_checksum)
         return dataclasses.replace(self, **_NO_TOKENS, rewards=_NOTHING, observations=(), replies=(), foreign=summary)
 
 
@@ -130,25 +133,37 @@ def split_turns(episode: Trajectory) -> list[Turn]:
     return turns
 
 
+def returns(groups: Sequence[Sequence[Trajectory]]) -> np.ndarray:
+    """[groups, episodes], exactly equal where they tie within a group. NaN for an excluded episode."""
+    totals = np.array([[episode.total_reward for episode in group] for group in groups])
+    return ties.merged(totals, np.array([[episode.reward_size for episode in group] for group in groups]))
+
+
 def has_skills(trajectories: Sequence[Trajectory]) -> bool:
     return any(episode.reads is not None for episode in trajectories)
 
 
 def summarise(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    """Means and counts over the episodes. Excluded ones count only as errors and as generated tokens."""
+    """Means and counts over the episodes. A failed one is unsolved, and earns 0 or the lowest of the others' rewards.
+
+    There is no `success` where only shaped rewards could tell.
+    """
     scored = [episode for episode in trajectories if not episode.error]
-    outcomes = [episode.outcome for episode in trajectories]
+    outcomes, rewards = [episode.outcome for episode in trajectories], [episode.total_reward for episode in scored]
     remote = [episode.remote_tokens for episode in trajectories if episode.remote_tokens]
     sampled = sum(episode.num_action_tokens for episode in trajectories)
+    success = sum(bool(episode.success) for episode in scored) / len(trajectories)
+    knows_success = any(own.is_success_stated for own in scored) or all(own.success is not None for own in scored)
     return {
-        "success": statistics.fmean(episode.success for episode in scored),
-        "reward": statistics.fmean(episode.total_reward for episode in scored),
+        **({"success": success} if knows_success else {}),
+        "reward": statistics.fmean(rewards + [min(0, *rewards)] * (len(trajectories) - len(scored))),
         "turns": statistics.fmean(episode.num_turns for episode in scored),
         "episodes": len(trajectories),
         "generated_tokens": sampled + sum(written for _, written in remote),
         **({"prompt_tokens": sum(read for read, _ in remote)} if remote else {}),
         "truncations": sum(outcome not in ("terminated", "error") for outcome in outcomes),
         "context_truncations": outcomes.count("context_limit"),
+        "turn_truncations": outcomes.count("default_turn_limit"),
         "cut_replies": sum(episode.cut_replies for episode in trajectories),
         "env_errors": outcomes.count("error"),
         **(skill_reads.summarise([episode.reads or () for episode in scored]) if has_skills(scored) else {}),

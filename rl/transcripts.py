@@ -24,7 +24,7 @@ def _transcript(step: int, episode: Trajectory) -> Transcript:
         "step": step,
         "task_seed": episode.task_seed,
         "reward": None if episode.error else episode.total_reward,
-        "success": episode.success and not episode.error,
+        "success": False if episode.error else episode.success,
         "outcome": episode.outcome,
         "error": episode.error,
         "turns": [{"observation": seen, "reply": reply, "reward": reward} for seen, reply, reward in turns],
@@ -37,7 +37,7 @@ def traces(step: int, episodes: Iterable[Trajectory], most: int) -> list[Transcr
     chosen: dict[tuple[int, bool], Trajectory] = {}
     for episode in episodes:
         if episode.num_replies and not episode.error:
-            chosen.setdefault((episode.task_seed, episode.success), episode)
+            chosen.setdefault((episode.task_seed, bool(episode.success)), episode)
     return of_episodes(step, [chosen[key] for key in sorted(chosen)[:most]])
 
 
@@ -47,5 +47,5 @@ def as_text(record: Transcript) -> str:
         lines += [f"Environment: {turn['observation']}", f"Agent: {turn['reply']}"]
     if record["feedback"]:
         lines.append(f"Environment: {record['feedback']}")
-    outcome = "succeeded" if record["success"] else "failed"
+    outcome = {True: "succeeded", False: "failed", None: "ended"}[record["success"]]
     return "\n".join([*lines, f"The agent {outcome}, with a reward of {record['reward']:.3g}."])

@@ -19,6 +19,11 @@ from tests import tiny
 PROGRAMS = {"sandbox": ["bwrap"], "ocr": ["tesseract"], "browser": browsers.PROGRAMS}
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+with contextlib.suppress(ImportError):  # The tests of the compilers run without it.
+    import hypothesis
+
+    hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+    hypothesis.settings.load_profile("seeded")
 
 
 def quick_compiling():

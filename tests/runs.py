@@ -15,6 +15,7 @@ from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 ENVS = ROOT / "tests" / "envs.py"
+CASES = ROOT / "tests" / "cases"
 DEVICE_ENVS = ROOT / "tests" / "device_envs.py"
 
 # A small policy on a device environment, with 128 episodes a step under every algorithm.
@@ -124,3 +125,13 @@ def task_of(step):
 
 def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def largest_file(checkpoint):
+    return max((checkpoint / "params").rglob("d/*"), key=lambda path: path.stat().st_size)
+
+
+def zero_4_kb(checkpoint):
+    with (path := largest_file(checkpoint)).open("r+b") as file:
+        file.seek(path.stat().st_size // 2)
+        file.write(bytes(4096))

@@ -30,12 +30,9 @@ from esopt.rl.envs import skill_files, sudoku, sudoku_files, tool_loop
 from esopt.rl.gradients import cope, packing, skillgate
 from esopt.rl.gradients.add_ons import CoPEConfig
 from esopt.rl.skill_reads import Read
-from esopt.rl.tasks import checkers, files
+from esopt.rl.tasks import extraction, files, mathematics
 from esopt.rl.web import actions
 from tests.rl.scripted import play
-
-hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
-hypothesis.settings.load_profile("seeded")
 
 CELLS = st.text('ab0/ ,;|\t\n"é€{[', min_size=1, max_size=8).map(str.strip).filter(bool)
 SYNTAX = (
@@ -95,7 +92,8 @@ def test_any_reply_parses_to_nothing_or_to_what_parses_the_same_again(reply):
         assert actions.parse(str(action))[:2] == action[:2]
     if move := sudoku.parse_move(reply):
         assert sudoku.parse_move("set {} {} {}".format(*move)) == move
-    assert (checkers.stated_answer(reply) or "") in reply
+    assert extraction.final_answer(f"<think>{reply.replace('</think>', '')}") is None
+    assert mathematics.equal(extraction.final_answer(reply) or "", "7") == 0
     call = json.dumps({"name": "bash", "arguments": {"command": reply}}).replace("<", "\\u003c")
     assert tool_loop.parse_command(f"Action: {call}") == reply
 

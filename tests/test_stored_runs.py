@@ -49,6 +49,15 @@ def test_the_checkpoint_and_the_seed_log_give_the_weights_of_that_time(stored, n
     assert_replays(stored / name)
 
 
+def test_a_checkpoint_that_was_saved_under_brackets_opens(stored):
+    workdir = (stored / "es").rename(stored / "es[1]")
+    for part in workdir.glob("checkpoints/*/*/manifest.ocdbt"):  # As that release left it there.
+        part.unlink()
+        shutil.rmtree(part.with_name("d"))
+    assert making.digest(runs.exported(workdir)) == RUNS["es"]["weights"]
+    assert esopt.train(same_command("es"), workdir)["step"] == 4
+
+
 @pytest.mark.parametrize("name", [*WITH_WEIGHTS, "combee", pytest.param("eoh", marks=pytest.mark.needs("sandbox"))])
 def test_the_same_command_resumes_with_its_settings_whatever_the_defaults_are_now(stored, name, retuned, caplog):
     before, manifest = esopt.read_metrics(stored / name), json.loads((stored / name / "config.json").read_text())
@@ -106,7 +115,8 @@ def test_more_steps_and_another_folder_get_their_own_remedies(stored, monkeypatc
 def test_a_sweep_takes_another_seed_whatever_the_defaults_are_now(stored, retuned):
     before = (stored / "sweep/results.csv").read_text()
     assert [row["seed"] for row in esopt.sweep(same_command("sweep", **{"sweep.seeds": [0, 1]}), "sweep")] == [0, 1]
-    assert (stored / "sweep/results.csv").read_text().startswith(before)
+    after = (stored / "sweep/results.csv").read_text()
+    assert all(new.startswith(f"{old},") for old, new in zip(before.splitlines(), after.splitlines(), strict=False))
     old, new = (json.loads((stored / f"sweep/cells/es/seed-{seed}/config.json").read_text()) for seed in (0, 1))
     assert new["config"].items() >= (old["config"] | {"seed": 1}).items()
 

@@ -16,6 +16,8 @@ TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>{{ '\n' }}"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+ALWAYS_THINKING = TEMPLATE + "{% if add_generation_prompt %}<think>{{ '\\n' }}{% endif %}"
+THINKING = ALWAYS_THINKING + "{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}"
 START, END = 0, 1
 CONFIG = {
     "model_type": "qwen3",
@@ -49,6 +51,7 @@ HYBRID = {
 def write_tokenizer(folder, template=TEMPLATE):
     """Byte-level, with a few merges so that some text has more than one tokenisation."""
     merges = [("a", "b"), ("ab", "c"), ("u", "s"), ("e", "r"), ("us", "er"), ("Ċ", "Ċ")]
+    merges += [("~", letter) for letter in "ABCDEFGH"]  # To fill the vocabulary.
     pieces = ["<|im_start|>", "<|im_end|>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     vocabulary = {piece: index for index, piece in enumerate(pieces + [left + right for left, right in merges])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))

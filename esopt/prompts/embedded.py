@@ -30,7 +30,8 @@ class Embedded:
         if config.reply_tokens >= context:
             raise UserError(f"{model.config.name} takes {context} tokens in all. Lower --config.writer.max_tokens.")
         sampling = SamplingConfig(temperature=config.temperature, max_new_tokens=config.reply_tokens)
-        self._chat, self._room = model.chat, context - config.reply_tokens
+        self._chat, self._room = model.chat.without_thinking(), context - config.reply_tokens
+        self.can_grow = context < architecture.max_positions
         self._plain = Sampler(architecture, sampling, jnp.zeros(()), context)
         self._samplers: dict[str, Sampler] = {}
         fitting = chunking.fitting_chunk_size(architecture, context, model.config.dtype, weight_copies, memory)

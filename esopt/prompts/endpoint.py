@@ -41,6 +41,8 @@ class Failure(NamedTuple):
 class Endpoint:
     """The client lives on a thread with an event loop of its own, since a notebook's is already running."""
 
+    can_grow = True
+
     def __init__(self, config: WriterConfig) -> None:
         openai = optional_import("openai", "endpoint", "writer.url")
         self._openai, self._config, self._has_answered = openai, config, False
@@ -159,9 +161,8 @@ def _estimate(text: str) -> int:
 
 def _after_reasoning(text: str) -> str:
     """Some chat templates write the opening tag themselves, and reasoning that is cut off has no closing one."""
-    start = reply_format.after_reasoning(text)
-    answer = text[start:].lstrip()
-    return "" if answer.lower().startswith("<think>") else answer if start else text
+    start, end = reply_format.outside_reasoning(text)
+    return text if (start, end) == (0, len(text)) else text[start:end].lstrip()
 
 
 def _read(response: str, messages: Messages) -> Completion | Failure:

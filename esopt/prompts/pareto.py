@@ -49,7 +49,9 @@ def choose_parent(candidates: Sequence[Candidate], batch: Batch) -> int:
 
 
 def _means(candidates: Sequence[Candidate]) -> list[float]:
-    return [statistics.fmean(score for score in each["scores"] if score is not None) for each in candidates]
+    """An episode that failed counts as 0, or as the lowest score if that is less."""
+    lowest = min(0, *(score for each in candidates for score in each["scores"] if score is not None))
+    return [statistics.fmean(lowest if score is None else score for score in each["scores"]) for each in candidates]
 
 
 def _validated(text: str, batch: Batch) -> Candidate:

@@ -69,8 +69,7 @@ class RemoteEngine:
                     running[slot].fail(f"The endpoint {reply.cause}.")
                     continue
                 tokens[slot] += reply.prompt_tokens, reply.generated_tokens
-                texts[slot], stopped = _as_sampled(reply, rules)
-                running[slot].record_text(texts[slot], stopped)
+                texts[slot] = running[slot].record_text(*_as_sampled(reply, rules))
             for slot, transition in self.pool.step(texts).items():
                 self._hand(running[slot], transition, running[slot].advance)
         return [
@@ -88,7 +87,7 @@ class RemoteEngine:
 
 def _messages(episode: Episode, rules: Rules) -> Messages:
     beginning = f'Begin every reply with "{rules.reply_prefix}".' if rules.reply_prefix else None
-    system = "\n\n".join(filter(None, (rules.system_prompt, beginning)))
+    system = "\n\n".join(filter(None, (episode.system_prompt, beginning)))
     turns = [("system", system)] if system else []
     if rules.context == "dialogue":
         for observation, reply in zip(episode.observations, episode.replies, strict=False):

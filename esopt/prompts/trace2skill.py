@@ -22,7 +22,7 @@ _FRONT_MATTER = "---\nname: distilled-skill\ndescription: Lessons that Trace2Ski
 
 def newest(traces: Sequence[Transcript], most: int) -> list[Transcript]:
     """Half failures and half successes, as far as there are both."""
-    failures, successes = ([trace for trace in reversed(traces) if trace["success"] == kind] for kind in (False, True))
+    failures, successes = ([own for own in reversed(traces) if bool(own["success"]) == kind] for kind in (False, True))
     failures = failures[: most - min(len(successes), most // 2)]
     return [*reversed(failures), *reversed(successes[: most - len(failures)])]
 

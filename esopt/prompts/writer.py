@@ -17,7 +17,7 @@ from esopt.rl.trajectory import Trajectory, summarise
 
 T = TypeVar("T")
 
-_ACCOUNTS = ("calls", "prompt_tokens", "generated_tokens", "cut", "unusable", "failed")
+_ACCOUNTS = ("calls", "prompt_tokens", "generated_tokens", "cut", "shortened", "unusable", "failed")
 _SHORTEST_EXCERPT = 100  # Characters.
 
 
@@ -42,6 +42,8 @@ class Completion(NamedTuple):
 
 
 class Backend(Protocol):
+    can_grow: bool  # Whether the model may take a longer context than writer.max_context.
+
     def fits(self, request: Request) -> bool:
         """Whether the context holds it with the longest reply."""
 
@@ -77,12 +79,19 @@ class Writer:
         kept, request = len(text), build(text)
         while not self.fits(request):
             if (kept := kept * 3 // 4) < _SHORTEST_EXCERPT:
+                backend, reserved = self._desk.backend, self._desk.config.reply_tokens
                 raise UserError(
-                    "The writing model's context has no room for what it must read, beside its instructions and what "
-                    "has been learned. Lower --config.writer.max_tokens or, if the model takes longer contexts, raise "
-                    "writer.max_context; the run continues."
+                    "The writing model's context has no room for what it must read, beside its instructions, what has "
+                    f"been learned and a reply of {reserved} tokens. "
+                    + (
+                        "Raise --config.writer.max_context, or lower"
+                        if backend.can_grow
+                        else "It is the model's own limit, so lower"
+                    )
+                    + " --config.writer.max_tokens, and run the same command again."
                 )
             request = build(f"{text[: kept // 2]}\n[...]\n{text[-(kept // 2) :]}")
+        self._accounts["shortened"] += kept < len(text)
         return request
 
     def write(self, requests: Sequence[Request], population: Population | None = None) -> list[Completion | None]:

@@ -36,7 +36,7 @@ def run(repeats: int = 3) -> dict[str, Any]:
                     )
                     timed[name].append(read()["time/work_seconds"])
             state = after
-            successes.append(statistics.fmean(episode.success for episode in report.episodes))
+            successes.append(statistics.fmean(bool(episode.success) for episode in report.episodes))
             for name, own in timed.items():
                 seconds[name].append(statistics.median(own))
 

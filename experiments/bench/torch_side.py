@@ -130,9 +130,9 @@ def player(model: Any, config: Config) -> Callable[[registry.Split, Sequence[int
 
     def play(split: registry.Split, tasks: Sequence[int]) -> list[Trajectory]:
         make = registry.factory(config.env, split)
-        games = [(make(), Episode(task, chat, rules, config.rollout.max_context)) for task in tasks]
+        games = [(make(), Episode(task, chat, rules, model.config.max_position_embeddings)) for task in tasks]
         for env, episode in games:
-            episode.begin(protocol.checked_reset(env, episode.seed)[0])
+            episode.begin(protocol.checked_opening(env, episode.seed))
         going, dialogues = games, _Dialogues(model, len(games), stops, rules.max_new_tokens)
         while rows := [row for row, (_, episode) in enumerate(going) if episode.outcome is None]:
             going = [going[row] for row in rows]
@@ -160,5 +160,5 @@ def learner(config: Config) -> Learner:
         loop.generation(schedules.sigma_at(index, config.steps, config.es), fitness)
         return int(sum(score["episodes"] for score in scores))
 
-    held_out = seeds.evaluation_tasks(config.eval_tasks, num_tasks)
+    held_out = seeds.evaluation_tasks(config.eval_tasks or num_tasks or 1, num_tasks, is_shuffled=True)
     return Learner(step, lambda: trajectory.summarise(play("eval", held_out))["success"])

@@ -18,7 +18,7 @@ from esopt.models import hub, small
 from esopt.models.architecture import read_architecture
 from esopt.models.config import SMALL
 from esopt.models.errors import UserError
-from esopt.rl import workers
+from esopt.rl import chunking, workers
 from esopt.rl.envs import device_protocol, registry
 
 _MOST_SIMULATED = 256
@@ -70,6 +70,9 @@ def plan(
             name: value for name, value in run_settings(config).items() if not name.startswith(("env.", "cope."))
         }
         settings |= {"model.name": folder, "rollout.max_context": max(context, 2)}
+        settings |= {
+            "eval_tasks": config.eval_tasks or (10**6 if config.env.eval_file or config.env.train_file else 64)
+        }
         settings |= {} if device else {"model.attention": "plain"}  # A CPU cannot compile the kernels.
         found = _measure(footprint.Request(as_json(settings), device, devices, processes, memory_gb * 1e9))
     if config.cope.weight:
@@ -87,7 +90,7 @@ def plan(
 
 
 def _model_and_context(config: Config) -> tuple[dict[str, Any], int]:
-    """The model's `config.json`, and the most tokens in an episode."""
+    """The model's `config.json`, and the tokens of an episode that chunks are sized for."""
     env = device_protocol.load(config.env, "train") if registry.is_on_device(config.env) else None
     if env and config.model.name == SMALL:
         description = small.describe(config.small, env.sizes.vocab_size, env.sizes.num_tags)
@@ -95,7 +98,8 @@ def _model_and_context(config: Config) -> tuple[dict[str, Any], int]:
         folder, _ = hub.locate(config.model.name, config.model.revision, only_config=True)
         description = hub.read_json(folder / "config.json")
     limit = read_architecture(description, config.model.name).max_positions
-    return description, env.tokens if env else min(config.rollout.max_context, limit)
+    context = config.rollout.max_context or chunking.first_context(config.sampling.max_new_tokens or 1, limit)
+    return description, env.tokens if env else min(context, limit)
 
 
 def _measure(request: footprint.Request) -> dict[str, Any]:

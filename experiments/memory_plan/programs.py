@@ -89,7 +89,7 @@ def _policy_gradients(config: Config, model: Pretrained, params: Params) -> _Tra
     assert isinstance(algorithm, GRPO | PPO)
     learner, groups = algorithm.learner, math.ceil(config.tasks_per_step / settings.minibatches)
     state = learner.abstract_state(params)
-    gradient, totals, reference = learner.backward.lower(_as_compiled(state.parts), groups, config.rollout.max_context)
+    gradient, totals, reference = learner.backward.lower(_as_compiled(state.parts), groups, _context(config))
     optimizers = enumerate(learner.lower_optimizers(state, totals.gradients))
     return _Training(
         {"optimizer": state._replace(params={}), "reference": _in_type(reference, config.model.dtype)},
@@ -157,9 +157,14 @@ def lower_decode(
     )
 
 
+def _context(config: Config) -> int:
+    assert config.rollout.max_context is not None
+    return config.rollout.max_context
+
+
 def describe(config: Config, memory: float) -> Run:
     """With every context at its longest, on devices of so many bytes of `memory`."""
-    model, context, by_es = Pretrained.find(config.model), config.rollout.max_context, config.algorithm == "es"
+    model, context, by_es = Pretrained.find(config.model), _context(config), config.algorithm == "es"
     architecture, params = model.architecture, model.abstract_params
     training = _evolution(config, params) if by_es else _policy_gradients(config, model, params)
     chunk_size = config.rollout.chunk_size or chunking.fitting_chunk_size(
@@ -185,7 +190,7 @@ def describe(config: Config, memory: float) -> Run:
 
     plain = Weights(params), Phase({"noise": ()}, {})
     shape = chunking.batch_shape(training.members, training.episodes, chunk_size, not by_es or config.es.rank > 0)
-    eval_shape = chunking.batch_shape(1, math.ceil(config.eval_tasks / mesh.replicas()), chunk_size, True)
+    eval_shape = chunking.batch_shape(1, math.ceil((config.eval_tasks or 1) / mesh.replicas()), chunk_size, True)
     phases = {
         "rollouts": rollouts(config.sampling, shape, *(_with_noise(config, params, shape[0]) if by_es else plain)),
         "evaluation": rollouts(config.eval_sampling, eval_shape, *plain),

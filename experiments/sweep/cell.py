@@ -17,8 +17,9 @@ from typing import Any
 from esopt.core import faults
 from esopt.experiments import budget, inference, jsonl, manifest, memory, progress, signals, storage, training
 from esopt.experiments.config import Config
+from esopt.experiments.run import scores
 from esopt.experiments.storage import AnyPath
-from esopt.experiments.sweep import diagnostics, variance
+from esopt.experiments.sweep import diagnostics, limits, variance
 from esopt.experiments.sweep import store as files
 from esopt.experiments.sweep.plan import Cell
 from esopt.experiments.sweep.store import Store
@@ -27,6 +28,7 @@ from esopt.models.errors import Diverged, Unreachable, UserError, within_memory
 from esopt.rl import skill_audit, user_code
 from esopt.rl.envs import device_protocol, registry
 
+_SCORES = ("success", "reward")
 _UNCUT = {"eval_sampling.top_k": 0, "eval_sampling.top_p": 1.0, "eval_sampling.min_p": 0.0}
 
 
@@ -114,24 +116,21 @@ def _train(config: Config, folder: AnyPath) -> dict[str, Any]:
     workdir = Workdir(folder)
     last = training.run_to_end(config, workdir, quiet=True)
     rows = jsonl.read(workdir.metrics)
-    curve = [
-        _spent(row) | {"success": row["eval/success"], "reward": row["eval/reward"]}
-        for row in rows
-        if "eval/success" in row
-    ]
+    evaluated = [row for row in rows if "eval/reward" in row]
+    curve = [_spent(row) | {key: row[f"eval/{key}"] for key in _SCORES if f"eval/{key}" in row} for row in evaluated]
     series = {
         name: points
         for name in diagnostics.TITLES
         if (points := [(_spent(row)[config.budget.unit], row[name]) for row in rows if name in row])
     }
-    progress.say(
-        f"{folder.parent.name}, {folder.name}: success {curve[0]['success']:.1%} to {last['eval/success']:.1%}"
-    )
+    progress.say(f"{folder.parent.name}, {folder.name}: {scores.in_words(last)}")
     described = manifest.read(workdir)
     weights = (described["inputs"]["model.name"] or {}).get("weights", config.writer.model)
     inputs = {"weights": weights} | {name: described["conditions"][name] for name in manifest.SOURCES}
     peak, audit = round(memory.peak_bytes() / 1e6), skill_audit.by_length(jsonl.read(workdir.reads))
-    return {"peak_memory_mb": peak, "inputs": inputs, "curve": curve, "series": series, "audit": audit}
+    return {"peak_memory_mb": peak, "inputs": inputs, "curve": curve, "series": series, "audit": audit} | limits.of_run(
+        rows, described
+    )
 
 
 def _spent(row: dict[str, float]) -> dict[str, float]:
@@ -157,7 +156,9 @@ def _tune(store: Store, cell: Cell) -> dict[str, Any]:
                 storage.remove(Workdir(folder).checkpoints)
             if (target := budgeted.target_reward) is not None:  # A run that misses it is charged all that it had.
                 ends = [end if end["reward"] >= target else end | {budgeted.unit: amount} for end in ends]
-            trials[-1] |= {key: statistics.fmean(end[key] for end in ends) for key in ends[0]}
+            trials[-1] |= {
+                key: statistics.fmean(end[key] for end in ends) for key in ends[0] if all(key in end for end in ends)
+            }
         except Diverged as error:
             trials[-1]["failure"] = str(error)
             progress.say(f"{cell.name}, trial {number}, diverged.")
@@ -167,7 +168,7 @@ def _tune(store: Store, cell: Cell) -> dict[str, Any]:
 
     def merit(trial: dict[str, Any]) -> tuple[float, float]:
         if budgeted.target_reward is None:
-            return trial["success"], trial["reward"]
+            return trial["success"] if all("success" in each for each in finished) else 0, trial["reward"]
         return -trial[budgeted.unit], trial["reward"]
 
     return {"chosen": max(finished, key=merit)["overrides"] if finished else {}, "trials": trials}
@@ -197,4 +198,8 @@ def main(workdir: str, name: str, stage: str, tokens: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    status = 1
+    try:
+        sys.exit(status := main(*sys.argv[1:]))
+    finally:
+        signals.exit_soon(status)

@@ -17,7 +17,9 @@ class SweepConfig(Options):
     cells: dict[str, Any] = option({}, 'Overrides for one method at one horizon, as in {"es-15": {"es.rank": 0}}.')
     horizons: tuple[int, ...] = option((), "Values of sweep.axis. Empty: only the config's own.", at_least=0)
     axis: str = option("env.horizon", "What the horizons set: env.horizon, or env.args.NAME.")
-    seeds: tuple[int, ...] = option((0, 1, 2), "Seeds of the runs that are reported.", at_least=0, at_most=2**31 - 1)
+    seeds: tuple[int, ...] = option(
+        (0, 1, 2, 3, 4), "Seeds of the runs that are reported.", at_least=0, at_most=2**31 - 1
+    )
     trials: int = option(3, "Candidates tried for each method at each horizon; 0 skips tuning.", at_least=0)
     candidates: dict[str, Any] = option(
         {}, "For each method, a list of overrides to try. Unset: its step size times 1, 1/3, 3, 1/9, ..."

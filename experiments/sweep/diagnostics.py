@@ -1,5 +1,6 @@
 """What a sweep's runs say about skills, collapse and written prompts."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,7 +42,10 @@ def skills(results: Results) -> Iterator[dict[str, Any]]:
                 "start": [points[0, 1] for points in oracle],
                 **{key: [own[key] for own in audits if own[key] is not None] for key in ("share", "sign", "value")},
             }
-            yield {"cell": found.cell} | {key: statistics.bootstrap(own) for key, own in by_seed.items() if own}
+            bounds = {"eval/reads": (0, math.inf), "value": (-1, 1)}
+            yield {"cell": found.cell} | {
+                key: statistics.estimate(own, bounds=bounds.get(key, (0, 1))) for key, own in by_seed.items() if own
+            }
 
 
 def writing(results: Results) -> Iterator[dict[str, Any]]:
@@ -56,16 +60,10 @@ def correlations(results: Results) -> Iterator[dict[str, Any]]:
     for horizon in results.horizons:
         for metric in ("collapse/mi", "collapse/conditional_entropy"):
             runs = [run for own in results.at(horizon) for run in own.runs.values() if metric in run.get("series", {})]
-            successes = [run["curve"][-1]["success"] for run in runs]
+            successes = [run["curve"][-1][results.measure] for run in runs]
             values = [[value for _, value in run["series"][metric]] for run in runs]
             summaries = {"mean over the run": list(map(np.mean, values)), "at the end": [own[-1] for own in values]}
             for moment, measured in summaries.items():
                 if len(runs) >= _FEWEST_RUNS and len(set(successes)) > 1 and len(set(measured)) > 1:
-                    rank, p = scipy.stats.spearmanr(measured, successes)
-                    yield {
-                        "horizon": horizon,
-                        "of": f"{COLLAPSE[metric]}, {moment}",
-                        "rank": rank,
-                        "p": p,
-                        "runs": len(runs),
-                    }
+                    rank = scipy.stats.spearmanr(measured, successes).statistic
+                    yield {"horizon": horizon, "of": f"{COLLAPSE[metric]}, {moment}", "rank": rank, "runs": len(runs)}

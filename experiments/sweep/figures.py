@@ -46,18 +46,19 @@ def _finish(results: Results, figure: Figure, grid: Sequence[Axes]) -> str:
 
 
 def regime(results: Results) -> str:
-    title = "Held-out success" if results.target is None else f"{results.unit.capitalize()} to reach the target"
-    figure, (axes,) = _by_horizon(results, [title])
+    title = f"{results.tasks} {results.measure}" if results.target is None else f"{results.unit} to reach the target"
+    figure, (axes,) = _by_horizon(results, [title.capitalize()])
     estimates = [results.estimates(horizon) for horizon in results.horizons]
     for number, method in enumerate(results.methods):
         shift = 0.03 * (number - (len(results.methods) - 1) / 2)  # Keeps the intervals apart.
         if points := [(place + shift, *own[method][:3]) for place, own in enumerate(estimates) if method in own]:
-            places, means, lows, highs = np.array(points).T
-            axes.plot(places, means, "o-", markersize=4, **_style(results, method))
+            places, medians, lows, highs = np.array(points).T
+            highs = np.where(np.isinf(highs), results.settings["budget.amount"], highs)
+            axes.plot(places, medians, "o-", markersize=4, **_style(results, method))
             axes.vlines(places, lows, highs, color=_style(results, method)["color"])
-    if results.target is None:
+    if results.measure == "success":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    elif any(own.mean > 0 for cell in estimates for own in cell.values()):
+    elif results.target is not None and any(own.median > 0 for cell in estimates for own in cell.values()):
         _use_log_scale(axes)
     return _finish(results, figure, [axes])
 
@@ -74,16 +75,16 @@ def _mark_costs(axes: Axes, unit: str) -> None:
 def learning_curves(results: Results, unit: str) -> str:
     """One line for each seed."""
     titles = [_title(results, horizon) for horizon in results.horizons]
-    columns, measure = min(len(titles), _MOST_COLUMNS), "success" if results.target is None else "reward"
+    columns = min(len(titles), _MOST_COLUMNS)
     figure, grid = pages.panels(titles, unit, 3.2 * -(-len(titles) // columns), columns)
     for axes, horizon in zip(grid, results.horizons, strict=True):
         for found in results.at(horizon):
             for run in found.runs.values():
-                points = np.array([(point[unit], point[measure]) for point in run["curve"]])
+                points = results.points(run, unit)
                 axes.plot(*points.T, linewidth=1, alpha=0.8, **_style(results, found.cell.method))
         _mark_costs(axes, unit)
     for axes in grid[::columns]:
-        axes.set_ylabel(f"held-out {measure}")
+        axes.set_ylabel(f"{results.tasks} {results.measure}")
     return _finish(results, figure, grid)
 
 

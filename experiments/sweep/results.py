@@ -3,17 +3,32 @@
 import csv
 import dataclasses
 import io
+import math
 from typing import Any
 
 import numpy as np
 
-from esopt.experiments.sweep import statistics
+from esopt.experiments import jsonl, manifest
+from esopt.experiments.run import scores
+from esopt.experiments.sweep import limits, statistics
 from esopt.experiments.sweep import store as files
 from esopt.experiments.sweep.plan import Cell
 from esopt.experiments.sweep.statistics import Estimate
 from esopt.experiments.sweep.store import Store
+from esopt.experiments.workdir import Workdir
 
-COLUMNS = ("method", "horizon", "seed", "start_success", "success", "episodes", "tokens", "seconds", "peak_memory_mb")
+COLUMNS: tuple[str, ...] = (
+    "method",
+    "horizon",
+    "seed",
+    "start_success",
+    "success",
+    "episodes",
+    "tokens",
+    "seconds",
+    "peak_memory_mb",
+)
+COLUMNS += ("start_reward", "reward", *scores.LIMITS)
 _OVERSPENT = 1.1
 _STARTS = {
     "random": "from random weights",
@@ -36,6 +51,10 @@ class Findings:
     @classmethod
     def read(cls, store: Store, cell: Cell) -> "Findings":
         runs = {seed: result for seed in cell.seeds if (result := files.read(store.result(store.run(cell, seed))))}
+        for seed, result in runs.items():
+            if "limits" not in result:  # Release 0.1 left them in the run's own files.
+                run = Workdir(str(store.run(cell, seed)))
+                result |= limits.of_run(jsonl.read(run.metrics), manifest.read(run))
         return cls(
             cell, runs, *(files.read(store.note(cell, topic)) for topic in ("start", "tuning", "variance", "failures"))
         )
@@ -46,9 +65,9 @@ class Findings:
 
 class Results:
     def __init__(self, store: Store) -> None:
-        manifest = store.read_manifest()
-        self.axis: str = manifest["axis"]
-        self.found = [Findings.read(store, store.cell(name)) for name in manifest["cells"]]
+        stored = store.read_manifest()
+        self.axis: str = stored["axis"]
+        self.found = [Findings.read(store, store.cell(name)) for name in stored["cells"]]
         self.methods = list(dict.fromkeys(found.cell.method for found in self.found))
         self.horizons = list(dict.fromkeys(found.cell.horizon for found in self.found))
         self.failures = [
@@ -57,6 +76,10 @@ class Results:
         self.settings = self.found[0].cell.settings
         self.unit: str = self.settings["budget.unit"]
         self.target: float | None = self.settings["budget.target_reward"]
+        runs = [run for found in self.found for run in found.runs.values()]
+        has_success = self.target is None and all("success" in run["curve"][-1] for run in runs)
+        self.measure = "success" if has_success else "reward"  # Of the curves, and without a target of the verdicts.
+        self.tasks: str = kinds.pop() if len(kinds := {run["tasks"] for run in runs}) == 1 else "evaluation"
 
     def at(self, horizon: int | None) -> list[Findings]:
         return [found for found in self.found if found.cell.horizon == horizon]
@@ -65,24 +88,31 @@ class Results:
         return [found for found in self.found if found.cell.method == method]
 
     def estimates(self, horizon: int | None) -> dict[str, Estimate]:
-        """Of the final success; or, if there is a target, of what it cost to reach."""
+        """Of the final `measure`; or, if there is a target, of what it cost to reach."""
         return {found.cell.method: self._estimate(found) for found in self.at(horizon) if found.runs}
 
     def _estimate(self, found: Findings) -> Estimate:
         if self.target is None:
-            return statistics.bootstrap(found.ends("success"))
-        missed = sum(reward < self.target for reward in found.ends("reward"))
-        return statistics.bootstrap(found.ends(self.unit))._replace(censored=missed)
+            return self._of_scores(found.ends(self.measure))
+        missed = [reward < self.target for reward in found.ends("reward")]
+        return statistics.estimate(found.ends(self.unit), missed, (0, math.inf))
+
+    def _of_scores(self, values: list[float]) -> Estimate:
+        return statistics.estimate(values, bounds=(0, 1)) if self.measure == "success" else statistics.estimate(values)
+
+    def points(self, run: dict[str, Any], unit: str) -> np.ndarray:
+        """[., 2]: what was spent, and the `measure`. Where a run has no success yet, none was ever stated."""
+        return np.array([(point[unit], point.get(self.measure, 0.0)) for point in run["curve"]])
 
     def curve_means(self, horizon: int | None) -> dict[str, Estimate]:
-        """Of the success averaged over the budget, which tells methods apart that end at the same ceiling."""
+        """Of the `measure` averaged over the budget, which tells methods apart that end at the same ceiling."""
 
-        def area(curve: list[dict[str, float]]) -> float:
-            spent, success = np.array([(point[self.unit], point["success"]) for point in curve]).T
-            return float(np.trapezoid(success, spent) / spent[-1]) if spent[-1] else float(success[-1])
+        def area(run: dict[str, Any]) -> float:
+            spent, score = self.points(run, self.unit).T
+            return float(np.trapezoid(score, spent) / spent[-1]) if spent[-1] else float(score[-1])
 
         return {
-            found.cell.method: statistics.bootstrap([area(run["curve"]) for run in found.runs.values()])
+            found.cell.method: self._of_scores(list(map(area, found.runs.values())))
             for found in self.at(horizon)
             if found.runs
         }
@@ -91,7 +121,14 @@ class Results:
         """Why the methods cannot be ranked at `horizon`. Seeds that failed are not missing at random."""
         if any(len(found.runs) < len(found.cell.seeds) for found in self.at(horizon)):
             return "incomplete"
-        return "mixed inputs" if self._has_mixed_inputs(horizon) else None
+        if self._has_mixed_inputs(horizon):
+            return "mixed inputs"
+        if self._cut_episodes(horizon):
+            return "cut by a limit"
+        return "too few seeds" if any(len(own.runs) < statistics.FEWEST_SEEDS for own in self.at(horizon)) else None
+
+    def _cut_episodes(self, horizon: int | None) -> int:
+        return sum(run["cut_episodes"] for found in self.at(horizon) for run in found.runs.values())
 
     def _has_mixed_inputs(self, horizon: int | None) -> bool:
         seen = {pair for found in self.at(horizon) for run in found.runs.values() for pair in run["inputs"].items()}
@@ -120,6 +157,15 @@ class Results:
             for horizon in self.horizons
             if self._has_mixed_inputs(horizon)
         ]
+        for horizon in self.horizons:
+            where = "" if horizon is None else f" at horizon {horizon}"
+            if cut := self._cut_episodes(horizon):
+                found.append(
+                    f"The context limit or the default limit on turns cut {cut:,} episodes{where}, so the methods are "
+                    "not ranked there. Raise rollout.max_context, or set env.max_turns."
+                )
+            if failed := sum(run["limits"]["env_errors"] for own in self.at(horizon) for run in own.runs.values()):
+                found.append(f"In the last evaluations{where}, {failed:,} episodes failed, and count as unsolved.")
         budget = self.settings["budget.amount"]
         if over := [
             own.cell.name for own in self.found if any(spent > _OVERSPENT * budget for spent in own.ends(self.unit))
@@ -143,10 +189,13 @@ class Results:
                 "method": found.cell.method,
                 "horizon": found.cell.horizon,
                 "seed": seed,
-                "start_success": run["curve"][0]["success"],
-                **{key: run["curve"][-1][key] for key in ("success", "episodes", "tokens")},
+                "start_success": run["curve"][0].get("success"),
+                **{key: run["curve"][-1].get(key) for key in ("success", "episodes", "tokens")},
                 "seconds": round(run["curve"][-1]["seconds"], 3),
                 "peak_memory_mb": run["peak_memory_mb"],
+                "start_reward": run["curve"][0]["reward"],
+                "reward": run["curve"][-1]["reward"],
+                **run["limits"],
             }
             for found in self.found
             for seed, run in found.runs.items()

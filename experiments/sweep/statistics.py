@@ -1,4 +1,8 @@
-"""Intervals over seeds, and what they allow one to say."""
+"""Intervals over seeds, and what they allow one to say.
+
+Results over seeds are often skewed, split into runs that learn and runs that do not, or cut off by a budget. No
+interval for the mean of a few such values keeps its promise. One for their median does, whatever their distribution.
+"""
 
 import itertools
 import math
@@ -8,34 +12,45 @@ from typing import NamedTuple
 import numpy as np
 import scipy.stats
 
-FEWEST_SEEDS = 3
+FEWEST_SEEDS = 5  # The range of four holds the median only 87.5% of the time.
+_TAIL = 0.025
 
 
 class Estimate(NamedTuple):
-    mean: float
-    low: float
+    median: float
+    low: float  # With too few seeds for an interval, these two are their range.
     high: float
     seeds: int
     censored: int = 0  # Seeds that never reached the target, whose true cost is above the one counted.
 
+    @property
+    def has_interval(self) -> bool:
+        return self.seeds >= FEWEST_SEEDS
 
-def bootstrap(values: Sequence[float]) -> Estimate:
-    """The mean and its 95% interval, by the expanded percentile bootstrap.
+    @property
+    def is_a_lower_bound(self) -> bool:
+        return 2 * self.censored >= self.seeds
 
-    Plain percentiles are too narrow for a few seeds. These are moved outward as far as Student's t calls for, though
-    they can never pass the lowest and the highest seed.
+
+def estimate(
+    values: Sequence[float], missed: Sequence[bool] = (), bounds: tuple[float, float] = (-math.inf, math.inf)
+) -> Estimate:
+    """The median and its 95% interval, from order statistics. The values that `missed` are only lower bounds.
+
+    The range of five seeds covers 93.75%. It is widened to hold Student's interval too, within the `bounds`.
     """
-    count, mean = len(values), float(np.mean(values))
-    if min(values) == max(values):
-        return Estimate(mean, mean, mean, count)
-    tail = scipy.stats.norm.cdf(math.sqrt(count / (count - 1)) * scipy.stats.t.ppf(0.025, count - 1))
-    means = np.random.default_rng(0).choice(np.sort(values), (10_000, count)).mean(axis=1)
-    low, high = np.quantile(means, [tail, 1 - tail])
-    return Estimate(mean, float(low), float(high), count)
+    count, lows = len(values), np.sort(values)
+    highs = np.sort(np.where(missed, np.inf, values)) if len(missed) else lows
+    outside = int(scipy.stats.binom.ppf(_TAIL, count, 0.5)) - 1  # Values that the interval leaves out at each end.
+    low, high = lows[max(outside, 0)], highs[-1 - max(outside, 0)]
+    if count == FEWEST_SEEDS:
+        margin = scipy.stats.t.isf(_TAIL, count - 1) * scipy.stats.sem(lows)
+        low, high = np.clip([min(low, lows.mean() - margin), max(high, lows.mean() + margin)], *bounds)
+    return Estimate(float(np.median(lows)), float(low), float(high), count, sum(missed))
 
 
 def beats(one: Estimate, other: Estimate, lower_is_better: bool) -> bool:
-    if min(one.seeds, other.seeds) < FEWEST_SEEDS or one.censored:
+    if not (one.has_interval and other.has_interval):
         return False
     return one.high < other.low if lower_is_better else one.low > other.high
 

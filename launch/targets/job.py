@@ -16,6 +16,7 @@ from esopt.launch.commands import COMMANDS
 from esopt.models.config import PATH_STARTS
 from esopt.models.errors import UserError
 from esopt.rl.envs import registry
+from esopt.rl.tasks import shards
 
 _LAUNCHED = ("train", "eval", "sweep")
 
@@ -84,7 +85,10 @@ class Job:
             for name, file, function in named_code_files(config):
                 yield f"config.{name}", file, f":{function}"
             for name, path in [*named_files(config), ("model.name", config.model.name)]:
-                yield f"config.{name}", path, ""
+                is_pattern = name.endswith("_file") and shards.is_pattern(path)
+                folder = next(filter(Path.is_dir, Path(path).expanduser().parents)) if is_pattern else None
+                rest = f"/{Path(path).expanduser().relative_to(folder)}" if folder else ""
+                yield f"config.{name}", str(folder or path), rest
 
     def check_files(self) -> None:
         """For targets that run on this machine's files."""

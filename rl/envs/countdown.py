@@ -49,6 +49,7 @@ class Countdown:
 
     stop_strings = ("</answer>",)
     max_turns = 1
+    drops_cut_replies = True
 
     def __init__(self, split: str = "train", horizon: int = 3, largest: int = 99, think: bool = True) -> None:
         built_in.check_number("horizon", horizon, 2, 10)

@@ -39,6 +39,7 @@ class GridGame(abc.ABC):
 
     rules: str
     stop_strings = ("</answer>",)
+    drops_cut_replies = True
 
     def __init__(self, horizon: int, think: bool) -> None:
         check_number("horizon", horizon, 1, 1000)

@@ -1,7 +1,6 @@
 """Plays a Gymnasium-style environment of another package, through text."""
 
 import re
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from esopt.rl import reply_format, user_code
 _HIGHLIGHTED = re.compile(r"\x1b\[4\d(?:;\d+)*m((?:\x1b\[[\d;]*m)*[^\x1b]*)")
 _COLOURED = re.compile(r"\x1b\[3\d(?:;\d+)*m([^\x1b]*)")
 _ESCAPE = re.compile(r"\x1b\[[\d;]*m")
-_resetting = threading.Lock()  # Many packages draw a task from a global generator, which `reset` seeds.
 
 
 def without_colours(text: str) -> str:
@@ -44,14 +42,14 @@ class GymText:
         self._menu = f"\nChoose one of: {', '.join(self._actions)}" if count else ""
         self.system_prompt, self.max_new_tokens = system_prompt, max_new_tokens or (8 if count else None)
         self.reply_prefix, self.stop_strings = ("Action:", "\n") if count else ("", "")
+        self.drops_cut_replies = bool(count)
 
     def reset(self, *, seed: int) -> tuple[str, Any]:
-        with _resetting:
-            observation, info = self._env.reset(seed=seed)
+        observation, info = self._env.reset(seed=seed)
         return self._shown(observation), info
 
     def step(self, reply: str) -> tuple[str, float, bool, bool, Any]:
-        action: Any = reply
+        action: Any = reply[slice(*reply_format.outside_reasoning(reply))]
         if self._actions:
             said = reply_format.action(reply).removeprefix(self.reply_prefix)
             patterns = (rf"(?i)(?<!\w){re.escape(name)}(?!\w)" for name in self._actions)

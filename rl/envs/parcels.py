@@ -26,6 +26,7 @@ class Parcels:
     reply_prefix = "They go to door "  # After a bare "Door ", a small model does not consult its notes.
     stop_strings = tuple(string.digits)
     max_new_tokens = 2
+    is_shuffled = True
 
     def __init__(self, split: str = "train", horizon: int = 16) -> None:
         check_number("horizon", horizon, 1, len(_GOODS))
@@ -42,4 +43,4 @@ class Parcels:
         door = self._doors[self._goods]
         right = next((letter for letter in reply if letter.isdecimal()), None) == door
         feedback = f"{'Right' if right else 'Wrong'}. {self._goods.capitalize()} go to door {door}."
-        return feedback, float(right), True, False, {}
+        return feedback, float(right), True, False, {"success": right}

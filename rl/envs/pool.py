@@ -1,30 +1,30 @@
-"""Steps many environments at once, each under a time limit.
+"""Steps many environments at once, each under a time limit, and each as if it ran alone.
 
-Every instance lives on a thread of its own, since browsers and databases must stay on the thread that
-opened them. The threads are daemons: one that hangs cannot be killed, but does not keep the process alive.
+Threads share the global random generators. So once an environment is seen to use one, its instances take turns, and
+each episode has a state of the generators to itself.
 """
 
 import collections
 import concurrent.futures
-import ctypes
 import dataclasses
+import errno
 import functools
-import queue
 import threading
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from absl import logging
 
+from esopt.core import waiting
 from esopt.models.errors import UserError
 from esopt.rl import user_code
 from esopt.rl.config import EnvConfig
-from esopt.rl.envs import protocol
-from esopt.rl.envs.protocol import Rules, TextEnv, Transition
+from esopt.rl.envs import global_random, protocol
+from esopt.rl.envs.instance import Instance, Job
+from esopt.rl.envs.protocol import Opening, Rules, TextEnv, Transition
 
 Slot = TypeVar("Slot", bound=Hashable)
-T = TypeVar("T")
 
 _CLOSE_SECONDS = 5.0
 
@@ -34,108 +34,161 @@ class Failure(NamedTuple):
     message: str | None = None  # The environment's own words, if it raised a UserError.
 
 
-class _Worker:
-    """One environment, made on first use, and the thread that it lives on."""
-
-    def __init__(self, make: Callable[[], TextEnv]) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[TextEnv], Any], concurrent.futures.Future] | None] = (
-            queue.SimpleQueue()
-        )
-        self.thread = threading.Thread(target=self._serve, args=(make,), daemon=True, name="esopt-env")
-        self.thread.start()
-
-    def submit(self, job: Callable[[TextEnv], Any]) -> concurrent.futures.Future:
-        future: concurrent.futures.Future = concurrent.futures.Future()
-        self._jobs.put((job, future))
-        return future
-
-    def retire(self) -> None:
-        self._jobs.put(None)
-
-    def interrupt(self) -> None:
-        """Ends an endless Python loop, which would slow everything else. A blocked system call goes on."""
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.thread.ident or 0), ctypes.py_object(SystemExit))
-
-    def _serve(self, make: Callable[[], TextEnv]) -> None:
-        env = None
-        while (item := self._jobs.get()) is not None:
-            job, future = item
-            try:
-                env = make() if env is None else env
-                future.set_result(job(env))
-            except BaseException as error:  # Even sys.exit() is only this episode's failure.
-                future.set_exception(error)
-        try:
-            getattr(env, "close", lambda: None)()
-        except Exception as error:
-            logging.log_first_n(logging.WARNING, "An environment failed to close: %s", 1, user_code.describe(error))
+@dataclasses.dataclass
+class _Episode:
+    place: int  # Of its instance.
+    seed: int
+    calls: list[Job] = dataclasses.field(default_factory=list)
+    random_state: global_random.State | None = None
 
 
 class EnvPool:
-    """One environment for each slot that is ever used. After a failure the slot gets a new one."""
+    """As many instances as episodes were ever begun together. One that fails is replaced."""
 
     def __init__(self, make: Callable[[], TextEnv], config: EnvConfig) -> None:
         self.config = config
         self._make = make
-        self._workers: dict[Hashable, _Worker] = {}
-        self.rules = self._read_rules()
+        self._instances: dict[int, Instance] = {}
+        self._episodes: dict[Any, _Episode] = {}
+        self._kept_tasks: Sequence[int] = ()
+        with global_random.borrowed(), waiting.announced(f"Waiting for the environment {config.name} to start."):
+            global_random.seed("start")
+            before, rules = global_random.state(), self._run({0: Rules.of}, "start_timeout")[0]
+            drew = global_random.state() != before
+        if isinstance(rules, Failure):
+            raise UserError(f"The environment {config.name} could not start: {rules.message or f'it {rules.cause}'}.")
+        self.rules: Rules = dataclasses.replace(rules, max_turns=config.max_turns or rules.max_turns)
+        self._takes_turns = bool(rules.uses_global_random)
+        if drew and rules.uses_global_random is None:
+            self._begin_taking_turns()
 
-    def reset(self, seeds: Mapping[Slot, int]) -> dict[Slot, str | Failure]:
-        def first_observation(env: TextEnv, seed: int) -> str:
-            return protocol.checked_reset(env, seed)[0]
+    def leave_out(self, keys: Collection[Hashable]) -> bool:
+        """No seed gives the tasks of these `keys` any more. False if their order is unknown, or no others remain."""
+        own = self.rules.task_keys
+        kept = [index for index, key in enumerate(own) if key not in keys]
+        if not (kept and isinstance(own, tuple) and len(own) == self.rules.num_tasks):
+            return False
+        self._kept_tasks, self.rules = kept, dataclasses.replace(self.rules, num_tasks=len(kept))
+        return True
 
-        return self._run({slot: functools.partial(first_observation, seed=seed) for slot, seed in seeds.items()})
+    def reset(self, seeds: Mapping[Slot, int]) -> dict[Slot, Opening | Failure]:
+        """Ends all earlier episodes."""
+        self._episodes = {slot: _Episode(place, self._task(seeds[slot])) for place, slot in enumerate(seeds)}
+        episodes = self._episodes.items()
+        return self._call({slot: functools.partial(protocol.checked_opening, seed=own.seed) for slot, own in episodes})
 
     def step(self, replies: Mapping[Slot, str]) -> dict[Slot, Transition | Failure]:
-        return self._run(
+        return self._call(
             {slot: functools.partial(protocol.checked_step, reply=reply) for slot, reply in replies.items()}
         )
 
     def close(self) -> None:
-        workers, self._workers = self._workers.values(), {}
-        for worker in workers:
-            worker.retire()
+        instances, self._instances = self._instances.values(), {}
+        for instance in instances:
+            instance.retire()
         deadline = time.monotonic() + _CLOSE_SECONDS
-        for worker in workers:
-            worker.thread.join(max(0.0, deadline - time.monotonic()))
+        for instance in instances:
+            instance.thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _read_rules(self) -> Rules:
-        first_slot = (0, 0)
-        rules = self._run({first_slot: Rules.of})[first_slot]
-        if isinstance(rules, Failure):
-            reason = rules.message or f"it {rules.cause}"
-            raise UserError(f"The environment {self.config.name} could not start: {reason}.")
-        return dataclasses.replace(rules, max_turns=self.config.max_turns or rules.max_turns)
+    def _task(self, seed: int) -> int:
+        kept = self._kept_tasks
+        return seed - seed % len(self.rules.task_keys) + kept[seed % len(kept)] if kept else seed
 
-    def _run(self, jobs: Mapping[Slot, Callable[[TextEnv], T]]) -> dict[Slot, T | Failure]:
+    def _call(self, jobs: Mapping[Slot, Job]) -> dict[Slot, Any]:
         """Results in the order of `jobs`. When errors are fatal, no job starts after the first failure."""
-        waiting = collections.deque(jobs)
-        running: dict[concurrent.futures.Future, tuple[Slot, float]] = {}  # In order of their deadlines.
-        results: dict[Slot, T | Failure] = {}
-        while waiting or running:
-            while waiting and len(running) < self.config.workers:
-                slot = waiting.popleft()
-                if slot not in self._workers:
-                    self._workers[slot] = _Worker(self._make)
-                running[self._workers[slot].submit(jobs[slot])] = slot, time.monotonic() + self.config.timeout
+        for slot, job in jobs.items():
+            self._episodes[slot].calls.append(job)
+        first_call = -1
+        with global_random.borrowed() as before:
+            if not self._takes_turns:
+                results = self._side_by_side(jobs)
+                if self.rules.uses_global_random is False or global_random.state() == before:
+                    return results
+                self._begin_taking_turns()
+                first_call = 0  # They have drawn from one another's numbers, so they are played again.
+            results = {}
+            for slot in jobs:
+                results[slot] = self._alone(self._episodes[slot], first_call)
+                if self._is_fatal(results[slot]):
+                    break
+            return results
+
+    def _side_by_side(self, jobs: Mapping[Slot, Job]) -> dict[Slot, Any]:
+        places = {slot: self._episodes[slot].place for slot in jobs}
+        results = self._start(places.values())
+        if not any(map(self._is_fatal, results.values())):
+            results |= self._run({place: jobs[slot] for slot, place in places.items() if place not in results})
+        return {slot: results[place] for slot, place in places.items() if place in results}
+
+    def _begin_taking_turns(self) -> None:
+        self._takes_turns = True
+        logging.log_first_n(
+            logging.WARNING,
+            "The environment %s uses the global generator of random or numpy.random, so its calls run one at a time. "
+            "If they are slow, draw from random.Random(seed) or, if its results do not depend on those draws, give it "
+            "uses_global_random = False.",
+            1,
+            self.config.name,
+        )
+
+    def _alone(self, episode: _Episode, first_call: int) -> Any:
+        """The result of the last of its calls from that index on."""
+        if episode.place not in self._instances:
+            global_random.seed("start")
+            if failed := self._start([episode.place]):
+                return failed[episode.place]
+        if episode.random_state is None:
+            global_random.seed(f"task {episode.seed}")
+        else:
+            global_random.restore(episode.random_state)
+        for job in episode.calls[first_call:]:
+            if isinstance(result := self._run({episode.place: job})[episode.place], Failure):
+                break
+        episode.random_state = global_random.state()
+        return result
+
+    def _start(self, places: Collection[int]) -> dict[int, Any]:
+        """Makes the instances that are missing, and returns the failures."""
+        started = self._run({place: id for place in places if place not in self._instances}, "start_timeout")
+        return {place: result for place, result in started.items() if isinstance(result, Failure)}
+
+    def _is_fatal(self, result: Any) -> bool:
+        return isinstance(result, Failure) and self.config.on_error == "raise"
+
+    def _run(self, jobs: Mapping[int, Job], limit: str = "timeout") -> dict[int, Any]:
+        """`limit` names the field with the seconds that each may take."""
+        queued, seconds = collections.deque(jobs), getattr(self.config, limit)
+        running: dict[concurrent.futures.Future, tuple[int, float]] = {}  # In order of their deadlines.
+        results: dict[int, Any] = {}
+        while queued or running:
+            while queued and len(running) < self.config.workers:
+                place = queued.popleft()
+                if place not in self._instances:
+                    self._instances[place] = Instance(self._make)
+                running[self._instances[place].submit(jobs[place])] = place, time.monotonic() + seconds
             _, first_deadline = next(iter(running.values()))
             patience = min(first_deadline - time.monotonic(), threading.TIMEOUT_MAX)
             concurrent.futures.wait(running, patience, concurrent.futures.FIRST_COMPLETED)
-            for future, (slot, deadline) in list(running.items()):
+            for future, (place, deadline) in list(running.items()):
                 if future.done() or time.monotonic() >= deadline:
                     del running[future]
-                    results[slot] = self._collect(slot, future)
-                    if isinstance(results[slot], Failure) and self.config.on_error == "raise":
-                        waiting.clear()
-        return {slot: results[slot] for slot in jobs if slot in results}
+                    results[place] = self._collect(place, future, f"{seconds:g} seconds (env.{limit})")
+                    if self._is_fatal(results[place]):
+                        queued.clear()
+        return results
 
-    def _collect(self, slot: Hashable, future: concurrent.futures.Future) -> Any:
+    def _collect(self, place: int, future: concurrent.futures.Future, limit: str) -> Any:
         message = None
         if not future.done():
-            self._workers[slot].interrupt()
-            cause = f"did not answer within {self.config.timeout:g} seconds (env.timeout)"
+            self._instances[place].interrupt()
+            cause = f"did not answer within {limit}"
         elif (error := future.exception()) is None:
             return future.result()
+        elif isinstance(error, OSError) and error.errno == errno.EMFILE and len(self._instances) > 1:
+            raise UserError(
+                f"Too many open files, with {len(self._instances)} instances of {self.config.name} open: one for each "
+                "episode of a chunk. Lower --config.rollout.chunk_size, or raise `ulimit -n`."
+            ) from error
         elif isinstance(error, protocol.ProtocolError):
             cause = str(error)
         elif isinstance(error, UserError):
@@ -143,5 +196,5 @@ class EnvPool:
             cause = f"reported: {message}"
         else:
             cause = f"raised {user_code.describe(error)}"
-        self._workers.pop(slot).retire()
+        self._instances.pop(place).retire()
         return Failure(cause, message)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +12,8 @@ from esopt.models.options import Options, option
 from esopt.rl.skill_reads import Read
 
 READS = "esopt/skill_reads"  # A key of a step's info.
+SYSTEM = "esopt/system_prompt"  # A key of the info of `reset`.
+_DEFAULT_TURNS = 50
 
 
 class TextEnv(Protocol):
@@ -34,9 +36,16 @@ class Rules(Options):
     reply_prefix: str = option("", "Begins every reply; the model writes the rest.")
     stop_strings: tuple[str, ...] = option((), "A reply ends with the token that completes one of these.")
     max_new_tokens: int = option(64, "Longest reply, unless the config says otherwise.", at_least=1)
-    max_turns: int = option(50, "Turns before truncation, unless the config says otherwise.", at_least=1)
+    drops_cut_replies: bool = option(False, "A reply that ran into a token limit reaches `step` as an empty one.")
+    max_turns: int | None = option(None, "Turns before truncation, unless the config says otherwise.", at_least=1)
     num_tasks: int | None = option(None, "How many different tasks there are; caps eval_tasks.", at_least=1)
-    task_keys: frozenset = option(frozenset(), "Something hashable for each task, to find those in both splits.")
+    task_keys: Collection = option((), "Something hashable for each task, in order, to find those in both splits.")
+    is_shuffled: bool = option(False, "The tasks are in random order, so the first ones are a fair sample.")
+    uses_global_random: bool | None = option(None, "Of random or numpy.random. Unset: it is watched for.")
+
+    @property
+    def turn_limit(self) -> int:
+        return self.max_turns or _DEFAULT_TURNS
 
     @classmethod
     def of(cls, env: object) -> "Rules":
@@ -44,10 +53,16 @@ class Rules(Options):
         stops = given["stop_strings"]
         if isinstance(stops, str | list | tuple | set | frozenset):
             given["stop_strings"] = tuple(stop for stop in ([stops] if isinstance(stops, str) else stops) if stop != "")
-        if isinstance(given["task_keys"], Iterable):
-            given["task_keys"] = frozenset(given["task_keys"])
+        if isinstance(keys := given["task_keys"], Iterable):
+            given["task_keys"] = keys = tuple(keys) if isinstance(keys, Sequence | np.ndarray) else frozenset(keys)
+            hash(next(iter(keys), None))  # Here a failure is reported as the environment's.
         plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
         return cls(**{name: value for name, value in plain.items() if value is not None})
+
+
+class Opening(NamedTuple):
+    observation: str
+    system_prompt: str | None = None  # The task's own.
 
 
 class Transition(NamedTuple):
@@ -55,7 +70,7 @@ class Transition(NamedTuple):
     reward: float
     terminated: bool
     truncated: bool
-    success: bool | None  # None leaves it to the return: success is a return above 0.
+    success: bool | None  # None if the environment does not say.
     reads: tuple[Read, ...] | None = None  # None where there are no skills.
 
 
@@ -68,6 +83,11 @@ def checked_reset(env: TextEnv, seed: int) -> tuple[str, Any]:
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[0], str)):
         raise ProtocolError(f"returned {reprlib.repr(result)} from reset, where (text, info) is needed")
     return result[0], result[1]
+
+
+def checked_opening(env: TextEnv, seed: int) -> Opening:
+    observation, info = checked_reset(env, seed)
+    return Opening(observation, info.get(SYSTEM) if isinstance(info, Mapping) else None)
 
 
 def checked_step(env: TextEnv, reply: str) -> Transition:
@@ -85,7 +105,10 @@ def checked_step(env: TextEnv, reply: str) -> Transition:
         raise ProtocolError(
             f"returned the reward {reprlib.repr(reward)}, which is not a finite number below 1e30 in size"
         )
-    success, reads = (info.get(key) if isinstance(info, Mapping) else None for key in ("success", READS))
+    info = info if isinstance(info, Mapping) else {}
+    success, reads = info.get("success", info.get("is_success")), info.get(READS)
+    if success is not None and success not in (False, True):
+        raise ProtocolError(f"returned the success {reprlib.repr(success)}, which is not True or False")
     return Transition(
         observation,
         float(reward),

@@ -32,6 +32,7 @@ class RunningTotal:
     reply_prefix = "Answer: "
     stop_strings = tuple(string.digits)
     max_new_tokens = 2
+    is_shuffled = True
 
     def __init__(self, split: str = "train", horizon: int = 3) -> None:
         if horizon not in _HORIZONS:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from esopt.rl import reply_format
 from esopt.rl.envs import sudoku_grids
 from esopt.rl.envs.sudoku_files import select_puzzles
 
@@ -23,7 +24,8 @@ class Move(NamedTuple):
 
 
 def parse_move(reply: str) -> Move | None:
-    """As lenient as the paper: a JSON object, else each line with an action verb, else the whole reply."""
+    """As lenient as the paper: a JSON object, else each line with an action verb, else all but the reasoning."""
+    reply = reply_format.action(reply)
     if move := _json_move(reply):
         return move
     with_verb = [line for line in reply.splitlines() if re.search(r"(?i)\b(?:set|fill|place|action)\b", line)]
@@ -64,6 +66,7 @@ class Sudoku:
 
     context = "fresh"
     max_new_tokens = 64
+    drops_cut_replies = True
     max_turns = sudoku_grids.MOVES_PER_BLANK * 81  # Never reached: each puzzle has its own limit.
 
     def __init__(self, split: str = "train", horizon: int | None = None, task_file: str | None = None) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from esopt.models.errors import UserError
 from esopt.rl import text_files
 from esopt.rl.envs.sudoku_grids import Grid, conflict
-from esopt.rl.tasks import json_records, records, tables
+from esopt.rl.tasks import json_records, records, shards, tables
 from esopt.rl.tasks.records import Record
 
 _CELLS = {".": 0} | {str(digit): digit for digit in range(10)}
@@ -28,8 +28,7 @@ _EXPECTED = (
 
 def read_puzzles(path: str) -> tuple[Grid, ...]:
     """In the file's order. Stored solutions are not read: a board is judged by the rules."""
-    file = Path(path).expanduser()
-    return _read(file, records.version(file))
+    return tuple(itertools.chain(*(_read(file, shards.version(file)) for file in shards.find(path))))
 
 
 def select_puzzles(path: str, blanks: int | None) -> list[Grid]:
@@ -43,7 +42,7 @@ def select_puzzles(path: str, blanks: int | None) -> list[Grid]:
 
 def looks_like_puzzles(path: str) -> bool:
     file = Path(path).expanduser()
-    if not file.is_file() or (data := records.read_bytes(file)).startswith(b"PAR1"):
+    if not file.is_file() or (data := shards.read_bytes(file)).startswith((b"PAR1", b"PK")):
         return False
     start = text_files.decode(data, file)[:8192]
     has_puzzles = _MANY_CELLS.search(start) or tables.find_header(start, _names_puzzle)
@@ -53,7 +52,7 @@ def looks_like_puzzles(path: str) -> bool:
 @functools.lru_cache(maxsize=4)
 def _read(file: Path, _version: object) -> tuple[Grid, ...]:
     puzzles = []
-    for place, entry in records.limited(_entries(file), file):
+    for place, entry in _entries(file):
         if isinstance(entry, str) and entry.startswith(("{", "[", '"')):
             entry = json_records.decode(entry, 0, f"{file}, {place}")[0]
         try:
@@ -70,7 +69,7 @@ def _names_puzzle(names: Collection[str]) -> bool:
 
 
 def _entries(file: Path) -> Iterable[Record]:
-    text = text_files.decode(records.read_bytes(file), file)
+    text = text_files.decode(shards.read_bytes(file), file)
     lines = [
         Record(f"line {number}", line.strip("\ufeff\x1a").strip()) for number, line in enumerate(text.split("\n"), 1)
     ]
@@ -81,7 +80,7 @@ def _entries(file: Path) -> Iterable[Record]:
         return tables.read_text(text, header, file) if header else lines
     if _ONE_NESTED_GRID.fullmatch(lines[0].content):
         return lines
-    values = list(records.limited(json_records.read(text, file, _names_puzzle), file))
+    values = list(json_records.read(text, file, _names_puzzle))
     if len(values) == 9 and all(_is_row(value.content) for value in values):
         return [Record(values[0].place, [value.content for value in values])]
     return values

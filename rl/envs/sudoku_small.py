@@ -59,6 +59,7 @@ class SmallSudoku:
         self._blanks, self._pick_cell = sudoku_grids.blank_count(horizon, default=10), bool(pick_cell)
         self._puzzles = None if task_file is None else np.array(select_puzzles(task_file, horizon))
         self.num_tasks = None if self._puzzles is None else len(self._puzzles)
+        self.task_keys = [] if self._puzzles is None else list(map(tuple, self._puzzles.tolist()))
         most_blanks = self._blanks if self._puzzles is None else int((self._puzzles == _BLANK).sum(axis=1).max())
         self.max_turns = most_blanks * (3 * sudoku_grids.MOVES_PER_BLANK if pick_cell else 1)
         self.variant = "the agent picks the cell" if pick_cell else "the environment names the next blank"

@@ -11,11 +11,12 @@ from typing import Any
 from esopt.models.errors import UserError
 from esopt.rl import reply_format
 from esopt.rl.config import EnvConfig
+from esopt.rl.envs import protocol
 from esopt.rl.sandbox import Sandbox
 from esopt.rl.shell import Shell
-from esopt.rl.tasks import checkers, splits
-from esopt.rl.tasks.files import Task
+from esopt.rl.tasks import checkers, extraction, splits
 from esopt.rl.tasks.splits import Split
+from esopt.rl.tasks.task import Task
 
 _HOW = """\
 To run something, send one of these lines and wait for its output:
@@ -36,7 +37,7 @@ def parse_command(reply: str) -> str | None:
             arguments = fields["arguments"]
             call = fields["name"], arguments["command" if "command" in arguments else "code"]
             break
-    if call is None and (fenced := _FENCE.search(action)) and checkers.stated_answer(action[fenced.end() :]) is None:
+    if call is None and (fenced := _FENCE.search(action)) and extraction.final_answer(action[fenced.end() :]) is None:
         call = "python" if fenced[1].lower().startswith("py") else "bash", fenced[2]
     if call is None or call[0] not in ("bash", "python") or not isinstance(call[1], str):
         return None
@@ -53,11 +54,12 @@ def _shortened(output: str) -> str:
 class ToolLoop:
     stop_strings = ("\nObservation:",)  # Or a model would make up the output.
     max_turns = 50
+    drops_cut_replies, uses_global_random = True, False
 
     def __init__(self, split: Split, checker: str, sandbox: Sandbox, purpose: str, require_tool: bool) -> None:
         self._split, self._checker, self._sandbox = split, checkers.find(checker), sandbox
         self._require_tool = require_tool
-        self.num_tasks, self.task_keys = len(split.tasks), split.keys
+        self.num_tasks, self.task_keys, self.is_shuffled = len(split.tasks), split.keys, split.is_shuffled
         self.system_prompt = f"{purpose}\n{_HOW}" + " Run at least one command before that." * require_tool
 
     def _opening(self, task: Task) -> tuple[str, dict[str, bytes]]:
@@ -68,16 +70,16 @@ class ToolLoop:
         self._task, self._may_answer = self._split.task(seed), not self._require_tool
         observation, files = self._opening(self._task)
         self._shell = Shell(self._sandbox, files)
-        return observation, {}
+        return observation, {protocol.SYSTEM: self._task.system}
 
     def step(self, reply: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         if (command := parse_command(reply)) is not None:
             self._may_answer = True
             observation = f"Observation:\n{_shortened(self._shell.run(command)) or '(no output)'}"
-        elif (stated := checkers.stated_answer(reply)) is None:
+        elif (stated := extraction.final_answer(reply)) is None:
             observation = f"I found neither a command nor an answer in that.\n{_HOW}"
         elif self._may_answer:
-            return checkers.outcome(self._checker, stated, self._task.answers)
+            return checkers.outcome(self._checker, stated, self._task)
         else:
             observation = f"Check that with a command first.\n{_HOW}"
         return observation, 0.0, False, False, {}

@@ -29,6 +29,7 @@ class WebEnv:
     context = "fresh"
     _request = "End each reply with one action, on a line of its own:"
     stop_strings: tuple[str, ...] = ()
+    drops_cut_replies, uses_global_random = True, False
 
     def __init__(
         self,
@@ -72,7 +73,8 @@ class WebEnv:
         self._done.append(action)
         refusal = f" (failed: {result['refusal']})" if result["refusal"] else ""
         self._history.append(f"{action}{refusal}" if action else "(a reply with no action)")
-        reward, terminated = result["reward"], result["ended"] or exits
+        # With a single turn, a wrong action is a wrong answer. Nothing was cut short.
+        reward, terminated = result["reward"], result["ended"] or exits or self.max_turns == 1
         observation = "" if terminated or is_over else self._prompt()
         return observation, reward, terminated, is_over and not terminated, {"success": reward >= 1}
 
@@ -150,6 +152,11 @@ def _registered(web: Browsers, module: str) -> list[str]:
     return web.call(0, "task_names", module=module)
 
 
+@functools.lru_cache(maxsize=4)
+def _check_judge(web: Browsers, module: str, names: tuple[str, ...]) -> None:
+    web.call(0, "check_judge", module=module, names=names)
+
+
 class WebArena(WebEnv):
     """By default evaluation has WebArena-Lite's tasks, and training the rest of WebArena's."""
 
@@ -180,5 +187,6 @@ class WebArena(WebEnv):
         if tasks is None and split == "train":
             names = [name for name in names if name.replace(".", "lite.") not in known]
             random.Random(0).shuffle(names)  # Neighbours come from one template.
+        _check_judge(web, module, tuple(names))
         super().__init__(web, names, module, config.max_turns or 30, actions, page_characters)
         self.num_tasks, self.task_keys = len(names), [name.replace("webarenalite.", "webarena.") for name in names]

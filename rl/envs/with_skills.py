@@ -22,15 +22,17 @@ class WithSkills:
     def __init__(self, make: Callable[[], TextEnv], library: Mapping[str, Skill], max_turns: int | None = None) -> None:
         self._env, self._library = make(), library
         rules = Rules.of(self._env)
-        self._inner_turns = max_turns or rules.max_turns
+        self._inner_turns = max_turns or rules.turn_limit
         calls = [f"<read>{skill.name}</read>" for skill in self._library.values()]
         self.context, self.system_prompt, self.reply_prefix = rules.context, rules.system_prompt, rules.reply_prefix
         self.num_tasks, self.max_turns = rules.num_tasks, self._inner_turns + _READING_TURNS
-        self.task_keys = rules.task_keys
+        self.task_keys, self.is_shuffled = rules.task_keys, rules.is_shuffled
+        self.uses_global_random = rules.uses_global_random
         self.max_new_tokens = rules.max_new_tokens + max(len(call.encode()) for call in calls)
         # A stop string that would cut a call short is applied to the text afterwards.
         self._late_stops = [stop for stop in rules.stop_strings if any(stop in call for call in calls)]
         self.stop_strings = ("</read>", *(stop for stop in rules.stop_strings if stop not in self._late_stops))
+        self.drops_cut_replies = rules.drops_cut_replies and not self._late_stops
 
     def reset(self, *, seed: int) -> tuple[str, Mapping[str, Any]]:
         self._observation, info = protocol.checked_reset(self._env, seed)
@@ -42,7 +44,7 @@ class WithSkills:
         return self._prompt(self._known), info
 
     def step(self, reply: str) -> tuple[str, float, bool, bool, Mapping[str, Any]]:
-        calls = _CALL.finditer(reply, reply_format.after_reasoning(reply))
+        calls = _CALL.finditer(reply, *reply_format.outside_reasoning(reply))
         if self._reading_turns < _READING_TURNS and (found := list(calls)):
             return self._read(found)
         written = len(self.reply_prefix)

@@ -6,19 +6,13 @@ Axes: B tasks, G rollouts of each, E episodes, A action tokens of an episode, N 
 import numpy as np
 
 from esopt.models import hosts
-from esopt.rl.trajectory import TIE_TOLERANCE
-
-
-def has_signal(returns: np.ndarray) -> np.ndarray:
-    """[B]: whether a group's `returns` [B, G] differ. NaN marks an excluded episode."""
-    highest, lowest = np.fmax.reduce(returns, axis=1), np.fmin.reduce(returns, axis=1)
-    return highest - lowest > TIE_TOLERANCE * np.maximum(abs(highest), abs(lowest))
+from esopt.rl import ties
 
 
 def group_advantages(returns: np.ndarray, divide_by_std: bool) -> np.ndarray:
     """[B, G]: (R - mean) / (sample std + 1e-6) in each group. Exactly 0 in a tied group, and where R is NaN."""
-    advantages, informative = np.zeros(returns.shape), has_signal(returns)
-    groups = returns[informative]
+    advantages, informative = np.zeros(returns.shape), ties.differ(returns)
+    groups = ties.merged(returns)[informative]
     scale = np.nanstd(groups, axis=1, ddof=1, keepdims=True) + 1e-6 if divide_by_std else 1.0
     advantages[informative] = np.nan_to_num((groups - np.nanmean(groups, axis=1, keepdims=True)) / scale)
     return advantages

@@ -7,12 +7,12 @@ import itertools
 from typing import Any
 
 from esopt.models.decoder import Params
+from esopt.rl import trajectory
 from esopt.rl.algorithm import Clock, Play, StepReport
 from esopt.rl.gradients import advantages
 from esopt.rl.gradients.backward import Credit
 from esopt.rl.gradients.config import GRPOConfig
 from esopt.rl.gradients.learner import GradientState, Learner
-from esopt.rl.gradients.lessons import returns_of
 
 
 class GRPO:
@@ -34,13 +34,13 @@ class GRPO:
             played, informative, draws = played + more, informative + teacher.informative(more), draws + 1
 
         groups = informative[:tasks] if informative and config.max_draws > 1 else played[:tasks]
-        lesson, returns = teacher.lesson(groups, played, tasks), returns_of(groups)
+        lesson, returns = teacher.lesson(groups, played, tasks), trajectory.returns(groups)
         by_episode = advantages.group_advantages(returns, config.advantage == "zscore").reshape(-1, 1)
         metrics: dict[str, float] = {}
         if by_episode[lesson.kept].any() or lesson.has_other_signal:
             state, metrics = learner.update(state, clock, lesson, Credit(lesson.credited * by_episode))
         elif not informative:
-            state = learner.count_tie(state, clock, returns_of(played))
+            state = learner.count_tie(state, clock, trajectory.returns(played))
         metrics |= lesson.metrics | {
             "pg/tied_groups": 1 - len(informative) / len(played),
             "pg/tied_steps": int(state.tied) / (clock.step + 1),

@@ -219,7 +219,6 @@ class Learner:
         if mean.tokens:
             metrics |= {
                 "pg/loss": mean.policy_loss,
-                "pg/entropy": mean.entropy / mean.tokens,
                 "pg/clip_fraction": mean.clipped / mean.tokens,
                 **({"pg/kl": mean.kl} if self._config.kl_weight else {}),
                 **({"pg/value_loss": mean.value_loss} if has_critic else {}),

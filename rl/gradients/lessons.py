@@ -15,7 +15,8 @@ from absl import logging
 from esopt.models import hosts
 from esopt.models.architecture import Architecture
 from esopt.models.chat import Chat
-from esopt.rl.gradients import advantages, cope, losses, skillgate, snr
+from esopt.rl import ties, trajectory
+from esopt.rl.gradients import cope, losses, skillgate, snr
 from esopt.rl.gradients.add_ons import AddOns
 from esopt.rl.gradients.config import PolicyGradientConfig
 from esopt.rl.gradients.packing import Packed
@@ -25,13 +26,15 @@ from esopt.rl.trajectory import Trajectory
 Groups = list[list[Trajectory]]  # By task, then by rollout.
 
 
-def returns_of(groups: Groups) -> np.ndarray:
-    """[B, G], with NaN for an excluded episode."""
-    return np.array([[episode.total_reward for episode in group] for group in groups])
-
-
 def _reads_of(group: list[Trajectory]) -> list[tuple[Read, ...]]:
     return [() if episode.error else episode.reads or () for episode in group]
+
+
+def _entropy(groups: Groups) -> float:
+    """Of a token, estimated by the sampled ones' own log-probabilities. So tied groups count, which get no pass."""
+    episodes = list(itertools.chain(*groups))
+    tokens = sum(episode.num_action_tokens for episode in episodes)
+    return -math.fsum(episode.total_logprob for episode in episodes) / max(tokens, 1)
 
 
 class Lesson(NamedTuple):
@@ -69,7 +72,7 @@ class Teacher:
 
     def informative(self, groups: Groups) -> Groups:
         """Those whose rollouts differ in their rewards or, for SkillGate, in how well they chose."""
-        differ = advantages.has_signal(returns_of(groups)) | self._choices_differ(groups)
+        differ = ties.differ(trajectory.returns(groups)) | self._choices_differ(groups)
         return list(itertools.compress(groups, differ))
 
     def _choices_differ(self, groups: Groups) -> np.ndarray:
@@ -102,11 +105,12 @@ class Teacher:
             if self.architecture.delta_net:
                 previews = [[row for own in group for row in cope.unbranched(own)] for group in previews]
             has_other_signal |= hosts.sum_replicas(sum(map(len, previews))) > 0
-            successes = np.array([sum(own.success and not own.error for own in group) for group in played])
+            successes = np.array([sum(bool(own.success) and not own.error for own in group) for group in played])
             metrics |= {
                 "cope/successes_per_task": successes.mean(),
                 "cope/groups_without_signal": np.mean(successes == 0),
             }
+        metrics["pg/entropy"] = _entropy(played)
         metrics = {name: float(value) for name, value in metrics.items()}
         kept, scales = (by_group.repeat(packed.group_size)[:, None] for by_group in (kept, scales))
         return Lesson(packed, kept, scales, channels, gate.weight, previews, bool(has_other_signal), metrics)

@@ -62,7 +62,6 @@ class Totals(NamedTuple):
     value_loss: jax.Array
     cope_loss: jax.Array  # Before its weight.
     tokens: jax.Array
-    entropy: jax.Array
     clipped: jax.Array
     gap: jax.Array  # Between the log-probabilities now and those of the sampler.
     largest_gap: jax.Array
@@ -106,7 +105,7 @@ def _loss(
         )
         loss += value_loss
     gap = jnp.where(counts, jnp.abs(scores.logprobs - terms.old_logprobs), 0.0)
-    sums = (jnp.sum(array, where=counts, dtype=jnp.float32) for array in (counts, scores.entropy, clipped, gap))
+    sums = (jnp.sum(array, where=counts, dtype=jnp.float32) for array in (counts, clipped, gap))
     return loss, Totals({}, policy_loss, kl, value_loss, jnp.float32(0), *sums, gap.max())  # type: ignore[call-arg]
 
 

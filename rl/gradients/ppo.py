@@ -9,12 +9,12 @@ from esopt.distributed import mesh
 from esopt.models import hosts
 from esopt.models.architecture import Architecture
 from esopt.models.decoder import Params
+from esopt.rl import ties
 from esopt.rl.algorithm import Clock, Play, StepReport
 from esopt.rl.gradients import advantages, critic, packing
 from esopt.rl.gradients.backward import Credit
 from esopt.rl.gradients.config import PPOConfig
 from esopt.rl.gradients.learner import GradientState, Learner
-from esopt.rl.gradients.lessons import returns_of
 
 
 class PPO:
@@ -37,11 +37,12 @@ class PPO:
         valued = valued & lesson.kept
 
         # If all episodes earn the same, the advantages are only the critic's errors, which whitening would inflate.
-        returns = returns_of(groups).ravel()
+        returns = np.array([episode.total_reward for episode in episodes])
         discounted = hosts.sum_replicas(rewards @ config.gamma ** np.arange(rewards.shape[1]))
         discounted = np.where(np.isnan(returns), np.nan, discounted)
         of_kept = np.where(lesson.kept[:, 0], discounted, np.nan)
-        differ, kept_differ = advantages.has_signal(np.stack([discounted, of_kept]))
+        sizes = np.array([episode.reward_size for episode in episodes])
+        differ, kept_differ = (ties.differ(own, sizes) for own in (discounted, of_kept))
         outcome = advantages.whiten(raw, lesson.credited) if config.whiten else raw
         if not (differ or lesson.has_other_signal):
             state = learner.count_tie(state, clock, returns)

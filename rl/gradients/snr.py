@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from esopt.rl.gradients import advantages
+from esopt.rl import ties, trajectory
 from esopt.rl.gradients.add_ons import SNRConfig
 from esopt.rl.trajectory import Trajectory
 
@@ -17,8 +17,8 @@ _LINEAR_SLACK = 0.01  # RAGEN's, in units of the score.
 
 
 def _measure(episode: Trajectory, name: str) -> float:
-    if name == "reward" or episode.error:
-        return episode.total_reward
+    if episode.error:
+        return math.nan
     if name == "length":
         return episode.num_action_tokens
     return -episode.total_logprob / max(episode.num_action_tokens, 1)  # Estimates the entropy, without another pass.
@@ -27,13 +27,16 @@ def _measure(episode: Trajectory, name: str) -> float:
 def group_scores(groups: Sequence[Sequence[Trajectory]], score: str) -> np.ndarray:
     """[B], over the episodes that are not excluded; 0 if there are too few."""
     name, _, statistic = score.partition("_")
-    values = np.array([[_measure(episode, name) for episode in group] for group in groups], float)
+    if name == "reward":
+        values = trajectory.returns(groups)
+    else:
+        values = np.array([[_measure(episode, name) for episode in group] for group in groups], float)
     return spread(values) if statistic == "std" else np.ma.masked_invalid(values).mean(axis=1).filled(0)
 
 
 def spread(values: np.ndarray) -> np.ndarray:
     """[B]: the sample std of `values` [B, G], without their NaNs. Exactly 0 where they differ only by rounding."""
-    stds, differ = np.zeros(len(values)), advantages.has_signal(values)
+    stds, differ = np.zeros(len(values)), ties.differ(values)
     stds[differ] = np.nanstd(values[differ], axis=1, ddof=1)
     return stds
 

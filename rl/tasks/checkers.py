@@ -1,53 +1,42 @@
-"""From a reply to its answer, and from that to a reward."""
+"""From a final answer to its reward."""
 
 import functools
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from esopt.models.errors import UserError, did_you_mean, require
-from esopt.rl import reply_format, user_code
-from esopt.rl.tasks import mathematics
+from esopt.rl import user_code
+from esopt.rl.tasks import extraction, mathematics, quantities
+from esopt.rl.tasks.task import LETTERS, Task
 
 Checker = Callable[[str, str], float]  # Of a prediction, and one right answer.
 
-_LABEL = re.compile(r"^[ \t*#]*(?:final[ \t]+)?answer[ \t*]*:", re.IGNORECASE | re.MULTILINE)
-_DISPLAYED = re.compile(r"(?:\\\[|\$\$)\s*\n(.*?)(?:\\\]|\$\$)", re.DOTALL)
-_EMPHASISED = re.compile(r"(\*\*|`)(.+)\1\.?")
-_BOX = "\\boxed{"
+_BRACKETED = re.compile(r"\(([^(),]+)\)|\[([^][,]+)\]")
+_ARTICLE = re.compile(r"^(?:the|an?) (?=[^\W\d]{2})")
+_NUMERAL = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?")
+_LETTERED = re.compile(r"(?:option |choice )?\(?([a-z])(?:[.:)]|\b)[\s:-]*(.*)", re.IGNORECASE | re.DOTALL)
 
 
-def unboxed(text: str) -> str | None:
-    """What the last box holds."""
-    _, box, rest = text.rpartition(_BOX)
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest if box else ""):
-        if not (depth := depth + (brace[0] == "{") - (brace[0] == "}")):
-            return rest[: brace.start()].strip()
-    return None
-
-
-def stated_answer(reply: str) -> str | None:
-    """After any reasoning: the last line that begins with "Answer:" or "Final answer:", or else the last box."""
-    action = reply_format.action(reply)
-    if not (labels := list(_LABEL.finditer(action))):
-        return unboxed(action)
-    rest = action[labels[-1].end() :]
-    if labels[-1][0].count("**") % 2:  # The label's emphasis ends after it.
-        rest = rest.replace("**", "", 1)
-    displayed = _DISPLAYED.match(rest := rest.strip())
-    stated = (displayed[1] if displayed else rest.partition("\n")[0]).strip()
-    return unboxed(stated) or (emphasised[2] if (emphasised := _EMPHASISED.fullmatch(stated)) else stated)
+def _plain(text: str) -> str:
+    text = extraction.unwrapped(unicodedata.normalize("NFC", text).replace("\u2019", "'").replace("\u2212", "-"))
+    text = " ".join(text.casefold().split()).removesuffix(".").strip()
+    if bracketed := _BRACKETED.fullmatch(text):
+        text = bracketed[1] or bracketed[2]
+    return _ARTICLE.sub("", text)
 
 
 def exact(prediction: str, answer: str) -> float:
-    """But for letter case, spacing and a full stop at the end."""
-
-    def plain(text: str) -> list[str]:
-        return unicodedata.normalize("NFC", text).casefold().strip().removesuffix(".").split()
-
-    return float(plain(prediction) == plain(answer))
+    """But for case, spacing, marks around it and an article; and for a number's commas and a unit that one lacks."""
+    if _plain(prediction) == _plain(answer):
+        return 1.0
+    if not all(0 < len(text) < 100 and _NUMERAL.search(text) for text in (prediction, answer)):
+        return 0.0
+    one, other = (quantities.split(quantities.respelt(extraction.unwrapped(text))) for text in (prediction, answer))
+    digits = {(each.value.replace(",", ""), each.scale) for each in (one, other)}
+    are_numerals = all(_NUMERAL.fullmatch(each.value) for each in (one, other))
+    return float(are_numerals and len(digits) == 1 and (one.unit == other.unit or not (one.unit and other.unit)))
 
 
 def _similarity(prediction: str, answer: str) -> float:
@@ -82,7 +71,7 @@ def find(name: str) -> Checker:
             "to your own as path/to/file.py:function."
         )
     if name.lower() == "math":
-        require("math_verify", "math", "The math checker")
+        require("latex2sympy2_extended", "math", "The math checker")
     elif name.lower() != "exact":
         require("rapidfuzz", "docvqa", "ANLS")
     return _BUILT_IN[name.lower()]
@@ -95,7 +84,27 @@ def _users(function: Checker, name: str, prediction: str, answer: str) -> float:
     return float(reward)
 
 
-def outcome(checker: Checker, prediction: str, answers: tuple[str, ...]) -> tuple[str, float, bool, bool, dict]:
-    """The last step of an episode."""
-    reward = max(checker(prediction, answer) for answer in answers)
-    return "", reward, True, False, {"success": reward > 0.5}
+def _chosen(prediction: str, options: Sequence[str]) -> str | None:
+    """The letter of the option that is named by its letter, by its text, or by both."""
+    letters = LETTERS[: len(options)]
+    lettered = _LETTERED.fullmatch(extraction.unwrapped(prediction))
+    letter, rest = (lettered[1].upper(), lettered[2]) if lettered else ("?", "")
+    if letter in letters and (rest in ("", ".") or exact(rest, options[letters.index(letter)])):
+        return letter
+    for same in (str.__eq__, exact):  # Options may differ only in their case or their unit.
+        if named := {option for option in options if same(prediction, option)}:
+            return letters[options.index(named.pop())] if len(named) == 1 else None
+    return None
+
+
+def outcome(checker: Checker, prediction: str, task: Task) -> tuple[str, float, bool, bool, dict]:
+    """The last step of an episode. A user's checker does not say which of its rewards are a success."""
+    is_ours, answers = checker in _BUILT_IN.values(), task.answers
+    if is_ours and task.options:
+        reward = float(_chosen(prediction, task.options) in answers)
+    else:
+        if checker is mathematics.equal:
+            prediction, *spelt = (mathematics.as_asked(text, task.question) for text in (prediction, *answers))
+            answers = tuple(spelt)
+        reward = max(checker(prediction, answer) for answer in answers)
+    return "", reward, True, False, {"success": reward > 0.5} if is_ours else {}

@@ -1,159 +1,173 @@
-"""From a file to its tasks: which format it has, which columns count, and what their values say."""
+"""From files to their tasks."""
 
-import ast
-import contextlib
 import functools
-import math
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from absl import logging
+
 from esopt.models.errors import UserError
 from esopt.rl import text_files
-from esopt.rl.tasks import json_records, records, tables
+from esopt.rl.tasks import choices, json_records, records, shards, tables, values
+from esopt.rl.tasks.columns import NONE, Columns, Keys, Layout, layout
 from esopt.rl.tasks.records import Record
+from esopt.rl.tasks.task import Task
 
-_QUESTIONS = ("question", "prompt", "problem", "questions", "prompts", "problems")
-_ANSWERS = ("answer", "answers", "target", "targets")
-_AFTER_WORKING = re.compile(r"(?:(?:^|\n)####[ \t]*|[ ]####[ \t]*(?=[-$\d]))(\S.*)\Z")  # GSM8K's
-_LITERAL = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
-_LISTED = re.compile(rf"\s*\[\s*(?:{_LITERAL}[\s,]*+)+\]\s*")  # A list in a table's cell. NumPy writes no commas.
-_THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
 _NAME_THEM = (
     "Name other columns with env.question_column and env.answer_column; for `esopt data`, with --question_column and "
     "--answer_column."
 )
+_UNANSWERABLE = "unanswerable"
 
 
-class Task(NamedTuple):
-    question: str
-    answers: tuple[str, ...]  # Any of them is right.
-    image: str | None = None
+class _Row(NamedTuple):
+    """A task, before what only all of them together tell."""
+
+    task: Task
+    options: choices.Options | None
+    readings: choices.Readings
 
 
-class Columns(NamedTuple):
-    """None stands for the usual names. A dot leads into an object."""
-
-    question: str | None = None
-    answer: str | None = None
-    image: str | None = None  # None: there is none.
-
-    @property
-    def names(self) -> list[tuple[str, ...]]:
-        chosen = zip(self, (_QUESTIONS, _ANSWERS, ()), strict=True)
-        return [(records.plain(name),) if name else usual for name, usual in chosen]
-
-    @property
-    def outermost(self) -> list[set[str]]:
-        return [{*names, *(name.partition(".")[0] for name in names)} for names in self.names]
-
-    def are_among(self, names: Collection[str]) -> bool:
-        return all(not own.isdisjoint(names) for own in self.outermost[:2])
-
-
-def read_tasks(path: str, columns: Columns) -> tuple[Task, ...]:
-    file = Path(path).expanduser()
-    return _read(file, columns, records.version(file))
+def read_tasks(name: str, columns: Columns) -> tuple[Task, ...]:
+    """`name` is a file, a folder or a pattern."""
+    return _read(name, columns, tuple(map(shards.version, shards.find(name))))
 
 
 @functools.lru_cache(maxsize=4)
-def _read(path: Path, columns: Columns, _version: object) -> tuple[Task, ...]:
-    tasks, names = [], columns.names
-    for record in records.limited(_records(path, columns), path):
-        try:
-            tasks.append(_task(record.content, *names))
-        except ValueError as error:
-            raise UserError(f"{path}, {record.place}: {error}") from error
-    if not tasks:
-        raise UserError(f"{path} holds no task. Give it a question and an answer for each.")
-    return tuple(tasks)
+def _read(name: str, columns: Columns, _version: object) -> tuple[Task, ...]:
+    tasks: list[Task] = []
+    with_options: dict[int, tuple[str, choices.Options, choices.Readings]] = {}
+    unused: dict[tuple[str, ...], None] = {}
+    for path in shards.find(name):
+        for place, content in _records(path, columns):
+            try:
+                if not isinstance(content, dict):
+                    raise ValueError('it is not an object. Write each task as {"question": "...", "answer": "..."}.')
+                parts = layout(tuple(content), columns)
+                task, options, readings = _row(content, parts, columns)
+            except ValueError as error:
+                raise UserError(f"{path}, {place}: {error}") from error
+            if options:
+                with_options[len(tasks)] = f"{path}, {place}", options, readings
+            tasks.append(task)
+            unused[parts.unused] = None
+    if not tasks or (len(tasks) > 1 and not any(task.answers for task in tasks)):
+        raise UserError(f"{name} holds no task. Give it a question and an answer for each.")
+    rights = choices.settle([readings for _, _, readings in with_options.values()])
+    for (index, (where, options, _)), right in zip(with_options.items(), rights, strict=True):
+        if right is None:
+            raise UserError(
+                f"{where}: its answer {tasks[index].answers[0]} may mean more than one option, as a text or as a "
+                "number from 0 or from 1. Write the answers as letters."
+            )
+        tasks[index] = choices.posed(tasks[index], options, right)
+    if left_out := dict.fromkeys(column.strip() for names in unused for column in names if column.strip()):
+        logging.warning(
+            "The model sees nothing of these columns of %s: %s. To show one, set env.context_column or "
+            "env.choices_column.",
+            name,
+            ", ".join(left_out)[:300],
+        )
+    return tuple(tasks if all(task.answers for task in tasks) else map(_may_be_unanswerable, tasks))
+
+
+def _may_be_unanswerable(task: Task) -> Task:
+    question = f'{task.question}\nIf the passage does not tell, the answer is "{_UNANSWERABLE}".'
+    return task._replace(question=question, answers=task.answers or (_UNANSWERABLE,))
 
 
 def _records(path: Path, columns: Columns) -> Iterable[Record]:
-    data = records.read_bytes(path)
-    if data.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
-        return tables.read_parquet(data, path, set().union(*columns.outermost))
+    data, suffix = shards.read_bytes(path), shards.suffix(path)
+    wanted = f"a header with {columns.question or 'question'} and {columns.answer or 'answer'}, or other usual names"
+    if data.startswith(b"PAR1") or suffix == ".parquet":
+        return tables.read_parquet(data, path, lambda names: layout(names, columns).unused)
+    if suffix in tables.SPREADSHEETS:
+        if (rows := tables.read_spreadsheet(data, path, columns.are_among)) is None:
+            raise UserError(f"No sheet of {path} begins with {wanted}. {_NAME_THEM}")
+        return rows
+    if suffix in (".zip", ".tar", ".tgz", ".arrow"):
+        raise UserError(f"{path} is an archive or Arrow. Unpack it, or save the dataset as Parquet or JSON lines.")
     text = text_files.decode(data, path)
     start, header = json_records.start_of_json(text), tables.find_header(text, columns.are_among)
-    if header and (
-        start is None or header.line <= text.count("\n", 0, start) or path.suffix.lower() in (".csv", ".tsv")
-    ):
+    if header and (start is None or header.line <= text.count("\n", 0, start) or suffix in (".csv", ".tsv")):
         return tables.read_text(text, header, path)
     if start is not None or not text.strip():
         return json_records.read(text, path, columns.are_among)
     first = text.strip().partition("\n")[0][:80]
-    wanted = " and one of ".join(", ".join(names[:3]) for names in columns.names[:2])
-    raise UserError(
-        f"{path}, line 1: it begins with {first!r}, which is not JSON or a header with one of {wanted}. {_NAME_THEM}"
-    )
+    raise UserError(f"{path}, line 1: it begins with {first!r}, which is not JSON or {wanted}. {_NAME_THEM}")
 
 
-def _task(content: Any, questions: tuple[str, ...], answers: tuple[str, ...], images: tuple[str, ...]) -> Task:
-    if not isinstance(content, dict):
-        raise ValueError('it is not an object. Write each task as {"question": "...", "answer": "..."}.')
-    question = _question(_field(content, questions)[1])
-    name, answer = _field(content, answers)
-    image = _text(_field(content, images)[1], "image") if images else None
-    return Task(question, _answers(answer, several=name.endswith("s")), image)
+def _row(content: dict[str, Any], parts: Layout, columns: Columns) -> _Row:
+    asked, listed = _one(content, parts.question, columns.question or "question"), _all(content, parts.choices)
+    if isinstance(asked, dict) and "stem" in asked:  # ARC's
+        asked, listed = asked["stem"], listed or [asked.get("choices")]
+    system, question, reply = _turns(asked, ends_with_answer=parts.is_dialogue and not parts.answer)
+    systems = [*(values.text(own, "question") for own in _all(content, parts.system)), *system]
+    passages = list(filter(None, map(values.passage, _all(content, parts.context))))
+    for given, found, flag in [
+        (columns.context, parts.context, "context"),
+        (columns.choices, parts.choices, "choices"),
+    ]:
+        if given not in (None, NONE) and not found:
+            raise ValueError(f"it has no {given}, only {', '.join(content)[:200]}. Correct env.{flag}_column.")
+
+    is_open = bool(passages) and any(content[key[0]] == [] for key in parts.answer)  # SQuAD 2.0's
+    raw: Any = reply or ([] if is_open else _one(content, parts.answer, columns.answer or "answer"))
+    column = records.plain((parts.answer or parts.question)[0][-1])
+    answers = values.answers(raw, column, columns.keeps_working)
+    if not (answers or passages):
+        raise ValueError("its answer is empty. Fill that in, or remove the task.")
+
+    options = None
+    if listed and (options := choices.of_column(listed[0])) is None:
+        question += "\n" + values.text(listed[0], "choices")
+    elif _all(content, parts.options):
+        counts_from = int(parts.options[0][0].strip().endswith("1"))
+        options = choices.of_texts([content[key] for (key,) in parts.options], counts_from=counts_from)
+    elif wrong := values.answers(list(map(values.from_cell, _all(content, parts.distractors))), "", True):
+        options = choices.shuffled(question, [*answers[:1], *wrong])
+    image = values.text(_one(content, parts.image, columns.image), "image") if columns.image else None
+    shown = "\n\n".join([*(passage for passage in passages if passage not in question), question])
+    task = Task(shown, answers, image, "\n\n".join(dict.fromkeys(systems)) or None)
+    if not (options and answers):
+        return _Row(task, None, {})
+    readings = choices.readings(options, answers, raw)
+    return _Row(task, options, {"text": readings["text"]} if parts.distractors else readings)
 
 
-def _field(content: dict[str, Any], names: tuple[str, ...]) -> tuple[str, Any]:
-    """The plain name and the value of the one field among `names` that has any."""
-    found = [(name, value) for name, value in _candidates(content, names) if not _is_empty(value)]
-    if any(value not in (found[0][1], [found[0][1]]) and [value] != found[0][1] for _, value in found):
-        raise ValueError(
-            f"{' and '.join(name for name, _ in found)} differ, so it is unclear which counts. Remove one. {_NAME_THEM}"
-        )
-    if found:
-        return found[0]
-    if _candidates(content, names):
-        raise ValueError(f"its {names[0]} is empty. Fill that in, or remove the task.")
-    raise ValueError(f"it has no {names[0]}, only {', '.join(content)[:200] or 'nothing'}. Add it. {_NAME_THEM}")
+def _turns(asked: Any, ends_with_answer: bool) -> tuple[list[str], str, str | None]:
+    """The system messages, the user's, and any reply that is the answer."""
+    if (messages := values.messages(asked)) is None:
+        return [], values.text(asked, "question"), None
+    reply = messages.pop()[1] if ends_with_answer and messages and messages[-1][0] == "assistant" else None
+    if any(role not in ("system", "developer", "user") for role, _ in messages):
+        raise ValueError("its question is a dialogue with replies in it. Keep only what comes before the first.")
+    question = "\n\n".join(text for role, text in messages if role == "user")
+    if not question:
+        raise ValueError("its question has no message from the user. Add one, or remove the task.")
+    return [text for role, text in messages if role != "user"], question, reply
 
 
-def _candidates(content: dict[str, Any], names: tuple[str, ...]) -> list[tuple[str, Any]]:
-    found = []
-    for key, value in content.items():
-        if (name := records.plain(key)) in names:
-            found.append((name, value))
-        elif isinstance(value, dict) and names[0].startswith(f"{name}."):
-            found += _candidates(value, (names[0].removeprefix(f"{name}."),))
-    return found
+def _at(content: Any, key: tuple[str, ...]) -> Any:
+    value = content[key[0]]
+    for name in key[1:]:
+        value = values.from_cell(value)
+        value = values.fields(value).get(name) if isinstance(value, dict) else None
+    return value
 
 
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, float):
-        return math.isnan(value)
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+def _all(content: dict[str, Any], keys: Keys) -> list[Any]:
+    return [value for key in keys if not values.is_empty(value := _at(content, key))] if keys else []
 
 
-def _text(value: Any, role: str) -> str:
-    if isinstance(value, dict | list | bytes) or _is_empty(value):
-        raise ValueError(f"its {role} is {repr(value)[:60]}, which is not text. Write one task to a row or an object.")
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    return text.replace("\r\n", "\n").encode(errors="replace").decode().strip()  # JSON can spell half a character.
-
-
-def _question(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(message, dict) and "content" in message for message in value):
-        if any(message.get("role") == "assistant" for message in value):
-            raise ValueError("its question is a dialogue with replies in it. Keep only what comes before the first.")
-        return "\n\n".join(_text(message["content"], "question") for message in value)
-    return _text(value, "question")
-
-
-def _answers(value: Any, several: bool) -> tuple[str, ...]:
-    if isinstance(value, dict) and not _is_empty(value.get("text")):  # SQuAD's
-        value = value["text"]
-    if several and isinstance(value, str) and _LISTED.fullmatch(value):
-        with contextlib.suppress(ValueError, SyntaxError):
-            value = list(map(ast.literal_eval, re.findall(_LITERAL, value)))
-    given = [item for item in value if not _is_empty(item)] if isinstance(value, list) else [value]
-    return tuple(dict.fromkeys(_final(_text(item, "answer")) for item in given or [value]))
-
-
-def _final(answer: str) -> str:
-    if not (match := _AFTER_WORKING.search(answer)):
-        return answer
-    return match[1].replace(",", "") if _THOUSANDS.fullmatch(match[1]) else match[1]
+def _one(content: dict[str, Any], keys: Keys, role: str) -> Any:
+    """The value that the columns of `keys` agree on."""
+    if not keys:
+        raise ValueError(f"it has no {role}, only {', '.join(content)[:200] or 'nothing'}. Add it. {_NAME_THEM}")
+    if not (found := _all(content, keys)):
+        raise ValueError(f"its {role} is empty. Fill that in, or remove the task.")
+    if any(value not in (found[0], [found[0]]) and [value] != found[0] for value in found[1:]):
+        names = " and ".join(records.plain(key[0]) for key in keys)
+        raise ValueError(f"{names} differ, so it is unclear which counts. Remove one. {_NAME_THEM}")
+    return found[0]

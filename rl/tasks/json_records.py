@@ -8,13 +8,15 @@ from typing import Any
 
 from esopt.models.errors import UserError
 from esopt.rl.tasks import records
-from esopt.rl.tasks.records import IsHeader, Record
+from esopt.rl.tasks.records import IsHeader, Numeral, Record
+
+_MOST_LEVELS = 32
 
 # Between values: commas, the marks that joining files leaves behind, comments and code fences.
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a]|(?:#|//|```).*)*+")
 _TITLE = re.compile(r'(?:[^\n{}\["]*+\n){0,30}')
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=records.as_fields, parse_int=str, parse_float=str, parse_constant=lambda _: None
+    object_pairs_hook=records.as_fields, parse_int=Numeral, parse_float=Numeral, parse_constant=lambda _: None
 )
 
 
@@ -31,22 +33,33 @@ def start_of_json(text: str) -> int | None:
 
 def read(text: str, path: Path, is_header: IsHeader) -> Iterator[Record]:
     for record in _values(text, path):
-        content = record.content
-        is_wrapper = isinstance(content, dict) and not is_header(list(map(records.plain, content)))
-        lists = {name: value for name, value in content.items() if _holds(value, is_header)} if is_wrapper else {}
-        if len(lists) > 1:
-            raise UserError(
-                f"{path}, {record.place}: there are tasks under each of {', '.join(lists)}. Give each its own file."
-            )
-        for name, items in lists.items():
-            yield from (Record(f"item {number} of {name}", item) for number, item in enumerate(items, 1))
-        if not lists:
-            yield record
+        yield from _unwrapped(record, path, is_header)
+
+
+def _unwrapped(record: Record, path: Path, is_header: IsHeader) -> Iterator[Record]:
+    """The tasks in an object's list get its texts too, as SQuAD's questions get their paragraph."""
+    content = record.content
+    is_wrapper = isinstance(content, dict) and not is_header(list(map(records.plain, content)))
+    lists = {name: value for name, value in content.items() if _holds(value, is_header)} if is_wrapper else {}
+    if len(lists) > 1:
+        raise UserError(
+            f"{path}, {record.place}: there are tasks under each of {', '.join(lists)}. Give each its own file."
+        )
+    for name, items in lists.items():
+        shared = {key: value for key, value in content.items() if isinstance(value, str)}
+        outer = f" in {record.place}" * record.place.startswith("item")
+        for number, item in enumerate(items, 1):
+            inner = Record(f"item {number} of {name}{outer}", shared | item if isinstance(item, dict) else item)
+            yield from _unwrapped(inner, path, is_header)
+    if not lists:
+        yield record
 
 
 def _holds(value: Any, is_header: IsHeader) -> bool:
     return isinstance(value, list) and any(
-        isinstance(item, dict) and is_header(list(map(records.plain, item))) for item in value
+        is_header(list(map(records.plain, item))) or any(_holds(inner, is_header) for inner in item.values())
+        for item in value
+        if isinstance(item, dict)
     )
 
 
@@ -68,13 +81,14 @@ def decode(text: str, start: int, where: str) -> tuple[Any, int]:
     """The value at `start`, and where it ends."""
     try:
         value, end = _DECODER.raw_decode(text, start)
-        _check_depth(value, records.MOST_LEVELS)
+        if text.count("[", start, end) + text.count("{", start, end) > _MOST_LEVELS:
+            _check_depth(value, _MOST_LEVELS)
     except json.JSONDecodeError as error:
         spot = f"line {error.lineno}, " * ("\n" in text[start : error.pos]) + f"column {error.colno}"
         cause = error.msg.removesuffix(" at")
         raise UserError(f"{where}: it is not valid JSON ({cause} at {spot}). Correct or remove it.") from error
     except RecursionError as error:
-        raise UserError(f"{where}: it is nested over {records.MOST_LEVELS} levels deep. Flatten it.") from error
+        raise UserError(f"{where}: it is nested over {_MOST_LEVELS} levels deep. Flatten it.") from error
     return value, end
 
 

@@ -9,20 +9,22 @@ from pathlib import Path
 
 from esopt.models.errors import UserError
 from esopt.rl.config import EnvConfig
-from esopt.rl.tasks import files, records
-from esopt.rl.tasks.files import Columns, Task
+from esopt.rl.tasks import files, shards
+from esopt.rl.tasks.columns import Columns
+from esopt.rl.tasks.task import Task
 
 _HELD_OUT = 5  # One in so many.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
-    path: Path
+    path: Path  # Of its first file.
     tasks: tuple[Task, ...]
+    is_shuffled: bool
 
     @functools.cached_property
-    def keys(self) -> frozenset[Hashable]:
-        return frozenset(map(_key, self.tasks))
+    def keys(self) -> tuple[Hashable, ...]:
+        return tuple(map(_key, self.tasks))
 
     def task(self, seed: int) -> Task:
         return self.tasks[seed % len(self.tasks)]
@@ -35,27 +37,37 @@ def load(config: EnvConfig, split: str, image_column: str | None = None) -> Spli
         raise UserError(
             "There is no file of tasks. Give --config.env.train_file=FILE; `esopt data FILE` shows how it is read."
         )
-    columns, file = Columns(config.question_column, config.answer_column, image_column), Path(path).expanduser()
-    return _load(file, columns, split == "train", config.eval_file is None, records.version(file))
+    columns = Columns(
+        config.question_column,
+        config.answer_column,
+        image_column,
+        config.context_column,
+        config.choices_column,
+        keeps_working=":" in (config.checker or ""),
+    )
+    return _load(
+        path, columns, split == "train", config.eval_file is None, tuple(map(shards.version, shards.find(path)))
+    )
 
 
 @functools.lru_cache(maxsize=4)
-def _load(path: Path, columns: Columns, for_training: bool, is_divided: bool, _version: object) -> Split:
-    tasks = list(files.read_tasks(str(path), columns))
+def _load(path: str, columns: Columns, for_training: bool, is_divided: bool, _version: object) -> Split:
+    tasks = list(files.read_tasks(path, columns))
     if is_divided:
         # By content, so that the order of the rows does not matter, and a repeated question stays on one side.
-        subjects = sorted(set(map(_subject, tasks)))
+        of_tasks = list(map(_subject, tasks))
+        subjects = sorted(set(of_tasks))
         if len(subjects) < 2:
             raise UserError(f"{path} has too few different tasks to hold any out. Add some, or give env.eval_file.")
         held_out = set(subjects[: max(len(subjects) // _HELD_OUT, 1)])
-        tasks = [task for task in tasks if (_subject(task) in held_out) != for_training]
+        tasks = [task for task, subject in zip(tasks, of_tasks, strict=True) if (subject in held_out) != for_training]
     if for_training or is_divided:
         random.Random(0).shuffle(tasks)  # A step takes consecutive tasks, and files are often sorted.
-    return Split(path, tuple(tasks))
+    return Split(shards.find(path)[0], tuple(tasks), for_training or is_divided)
 
 
 def _key(task: Task) -> tuple[str, str | None]:
-    return " ".join(task.question.casefold().split()), task.image
+    return " ".join(f"{task.system or ''} {task.question}".casefold().split()), task.image
 
 
 def _subject(task: Task) -> bytes:

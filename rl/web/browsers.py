@@ -47,6 +47,7 @@ class Browsers:
         require("playwright", "web", "A web environment")
         self.config = config
         self._settings = {"chromium": _find_chromium(config.chromium), "hosts": config.hosts, "seconds": config.seconds}
+        self._settings |= {"judge": config.judge}
         self._scratch = tempfile.TemporaryDirectory(prefix="esopt-", ignore_cleanup_errors=True)
         self._browsers = [_Browser(self._scratch.name) for _ in range(config.browsers)]
         self._tabs, self._closed = itertools.count(), False

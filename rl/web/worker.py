@@ -10,7 +10,7 @@ from playwright import sync_api
 
 from esopt.models.errors import UserError
 from esopt.rl import workers
-from esopt.rl.web import sites
+from esopt.rl.web import judge, sites
 from esopt.rl.web.actions import Action
 from esopt.rl.web.tab import Tab
 
@@ -46,9 +46,14 @@ class Host:
     def task_names(self, _tab: int, module: str) -> list[str]:
         return sites.browsergym_ids(module)
 
+    def check_judge(self, _tab: int, module: str, names: list[str]) -> None:
+        sites.browsergym_ids(module)
+        judge.check(self._settings["judge"], names)
+
     def begin(self, number: int, name: str, seed: int, module: str | None) -> dict[str, Any]:
         """Without a `module` that registers it with BrowserGym, the task is one of MiniWoB++."""
         task: Task = sites.BrowserGymTask(name, seed, module) if module else sites.MiniWoBTask(name, seed)
+        judge.use(self._settings["judge"])
         if core := sys.modules.get("browsergym.core"):
             core._set_global_playwright(self._playwright)  # A second one could not start.
         if not (task.reuses_tab and number in self._tabs and len(self._tabs[number][0].context.pages) == 1):

@@ -103,3 +103,20 @@ def test_scales():
     for pattern, message in [("attn", "matches no tensor.*a.mlp"), ("*mlp*", "not a regular expression")]:
         with pytest.raises(UserError, match=message):
             noise.tensor_scales(start, ESConfig(trainable=pattern))
+
+
+@pytest.mark.parametrize("weight", [1.03125, 1.0])
+def test_both_members_of_a_pair_play_with_their_noise_on_average_in_bfloat16(weight):
+    name, sigma, shape = "model.norm.weight", 1e-3, (400, 500)
+    members = NoisyPopulation(
+        {name: jnp.full(shape, weight, jnp.bfloat16)},
+        {name: 1.0},
+        stream_key(0, Stream.NOISE, 0),
+        sigma,
+        ESConfig(rank=0),
+    )
+    drawn = sigma * draw(shape=shape)
+    for member, sign in [(0, 1), (1, -1)]:
+        change = sign * (np.array(members.weights(np.array([member])).params[name], np.float32) - weight)
+        for side in (drawn > 0, drawn < 0):
+            assert change[side].mean() == pytest.approx(drawn[side].mean(), rel=0.03)

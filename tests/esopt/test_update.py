@@ -6,11 +6,12 @@ import pytest
 
 from esopt import shaping
 from esopt.config import ESConfig
+from esopt.core import bits
 from esopt.experiments import checkpoints
 from esopt.models.errors import UserError
 from esopt.population import NoisyPopulation
 from esopt.rl.seeds import Stream, stream_key
-from esopt.update import Updater, round_stochastically
+from esopt.update import Updater
 from tests import tiny
 
 RNG = np.random.default_rng(0)
@@ -135,7 +136,9 @@ def test_a_thousand_tiny_updates_add_up_across_a_checkpoint(tmp_path, dtype):
 
 
 def test_stochastic_rounding_picks_a_neighbour_without_bias():
-    rounded = np.asarray(round_stochastically(jnp.full(100_000, -1.002), jax.random.key(0)), np.float64)
+    rounded = np.asarray(
+        bits.round_stochastically(jnp.full(2**16, -1.002), jnp.arange(2**16, dtype=jnp.uint16)), np.float64
+    )
     assert set(rounded) == {-1.0, -1.0078125}
     assert rounded.mean() == pytest.approx(-1.002, abs=5e-5)
 

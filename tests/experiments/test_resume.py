@@ -63,15 +63,18 @@ def test_the_same_command_resumes_after_a_signal(model_folder, unbroken, workdir
     assert [event.step for event in events.Scalars("train/reward")] == list(range(1, 11))
 
 
-@pytest.mark.parametrize(("module", "name"), [(engines, "run_evaluation"), (checkpoints, "save")])
-def test_sigterm_during_evaluation_or_saving(config, unbroken, workdir, monkeypatch, module, name):
+@pytest.mark.parametrize(
+    ("module", "name", "message"),
+    [(engines, "run_evaluation", "nothing to save"), (checkpoints, "save", "Stopped and saved")],
+)
+def test_sigterm_during_evaluation_or_saving(config, unbroken, workdir, monkeypatch, module, name, message):
     original = getattr(module, name)
 
     def interrupted(*arguments):
         os.kill(os.getpid(), signal.SIGTERM)
         return original(*arguments)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="Stopped and saved"):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=message):
         patch.setattr(module, name, interrupted)
         esopt.train(config, workdir)
     esopt.train(config, workdir)
@@ -166,16 +169,6 @@ def test_a_resume_that_would_change_the_run_names_the_field(config, copy, change
 
 def test_a_finished_run_stays_as_it_is_under_harmless_changes(config, unbroken, copy):
     assert esopt.train(esopt.load_config(config, {"checkpoint_every": 1, "env.timeout": 9}), copy)["step"] == 10
-    runs.assert_same_run(copy, unbroken)
-
-
-def test_a_damaged_checkpoint_is_named_and_the_one_before_it_serves(config, unbroken, copy):
-    for file in (copy / "checkpoints" / "10" / "params").rglob("d/*"):
-        file.write_bytes(file.read_bytes()[:10])
-    with pytest.raises(esopt.UserError, match=r"checkpoints/10 cannot be read.*Move"):
-        esopt.train(config, copy)
-    shutil.rmtree(copy / "checkpoints" / "10")
-    esopt.train(config, copy)
     runs.assert_same_run(copy, unbroken)
 
 

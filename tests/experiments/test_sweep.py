@@ -11,8 +11,7 @@ import pytest
 import esopt
 from esopt.experiments import storage, training
 from esopt.experiments.sweep import cell as cells
-from esopt.experiments.sweep import plan, statistics, variance
-from esopt.experiments.sweep.statistics import Estimate
+from esopt.experiments.sweep import plan, variance
 from esopt.models.errors import Diverged
 from esopt.rl import seeds
 from tests import runs
@@ -49,7 +48,7 @@ def finished(tmp_path_factory):
 
 
 def test_every_run_has_a_row_with_the_same_budget_and_start(finished):
-    header = "method,horizon,seed,start_success,success,episodes,tokens,seconds,peak_memory_mb\n"
+    header = "method,horizon,seed,start_success,success,episodes,tokens,seconds,peak_memory_mb,start_reward,reward,"
     assert (finished / "results.csv").read_text().startswith(header)
     rows = table(finished)
     assert [(row["horizon"], row["method"], row["seed"]) for row in rows] == [
@@ -80,7 +79,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(finished):
     page = esopt.report(finished).read_text()
     assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "://" not in page
     assert page.count("<img") == page.count('<img src="data:') == 4
-    assert page.count("no clear winner") == 2 and "from random weights" in page
+    assert page.count("too few seeds") == 2 and "from random weights" in page
 
 
 def test_a_resume_does_only_what_is_missing(finished, tmp_path, monkeypatch):
@@ -277,24 +276,6 @@ def test_another_axis():
         {"keys": 3, "skills": 2},
         {"keys": 3, "skills": 8},
     ]
-
-
-def test_intervals_cover_the_true_mean():
-    samples = np.random.default_rng(0).normal(size=(300, 8))
-    assert 0.91 < np.mean([low < 0 < high for _, low, high, *_ in map(statistics.bootstrap, samples)]) < 0.99
-    assert statistics.bootstrap([1, 2, 6])[:3] == (3, 1, 6)
-
-
-def test_a_winner_must_be_clear_of_every_rival():
-    low, middle, high = Estimate(2, 1, 3, 5), Estimate(4, 3.5, 5.5, 5), Estimate(6, 5, 7, 5)
-    assert statistics.winner({"a": low, "c": high}, lower_is_better=False) == "c"
-    assert statistics.winner({"a": low, "b": middle, "c": high}, lower_is_better=False) is None
-    assert statistics.winner({"a": low, "b": middle, "c": high}, lower_is_better=True) == "a"
-    assert statistics.winner({"a": low._replace(censored=1), "c": high}, lower_is_better=True) is None
-    assert statistics.winner({"a": low, "c": high._replace(seeds=2)}, lower_is_better=False) is None
-    assert statistics.winner({"c": high}, lower_is_better=False) is None
-    by_horizon = {5: {"a": low, "b": high}, 10: {"a": middle, "b": high}, 15: {"a": high, "b": low}}
-    assert list(statistics.crossings(by_horizon, lower_is_better=False)) == [("a", "b", 5, 15)]
 
 
 @pytest.mark.parametrize(("size", "sketch"), [(0.2, 64), (2.0, 64), (0.5, 32)])

@@ -79,5 +79,7 @@ def test_killed_runs_end_as_the_unbroken_one(model_folder, tmp_path, changes, st
         newest = max(steps_saved, default=0)
         during_saves |= {number} if was_saving else set()
     assert during_saves == {signal.SIGKILL, signal.SIGTERM}
-    cluster.run(train("killed"), devices=DEVICES)
+    runs.zero_4_kb(workdir / "checkpoints" / str(newest))
+    first, _ = cluster.run(train("killed"), devices=DEVICES)
+    assert f"checkpoints/{newest} cannot be read" in first.stderr
     runs.assert_same_run(workdir, tmp_path / "unbroken")

@@ -99,11 +99,11 @@ def test_weights_that_are_not_finite_are_refused(folder):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_sharded_export_loads_again(model, tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(export, "_SHARD_BYTES", 10_000)
-    params = model.weights.load()
+    params = {name: tensor.astype(dtype) for name, tensor in model.weights.load().items()}
     export.save_model(lambda _: params, model.folder, tmp_path / "out", dtype)
     shards = sorted((tmp_path / "out").glob("model-*.safetensors"))
     assert len(shards) > 2
-    tiny.assert_identical(load(tmp_path / "out", dtype), {n: t.astype(jnp.dtype(dtype)) for n, t in params.items()})
+    tiny.assert_identical(load(tmp_path / "out", dtype), params)
     shards[1].unlink()
     with pytest.raises(UserError, match=shards[1].name):
         load(tmp_path / "out")

@@ -10,6 +10,8 @@ def reply(text, finished=True):
 class Scripted:
     """A back end whose context is counted in characters. `rounds` has the prompts of each batch."""
 
+    can_grow = True
+
     def __init__(self, script, room=10**9, **settings):
         self._script, self._room, self.rounds = script, room, []
         self.writer = Desk(self, WriterConfig(**settings), 0).writer({}, Clock(0, 1))

@@ -70,7 +70,7 @@ def test_the_audit_by_hand():
     assert [row["tokens"] for row in rows] == ["all", "8 to 15", "64 to 127"]
     found = [[row[key] for key in ("share", "sign", "value")] for row in rows]
     np.testing.assert_allclose(found, [[0.02, 2 / 7, (0.75 - 1) / 2], [0.2, 1 / 3, 0.75], [0.02, 1 / 4, -1]])
-    assert rows[0]["value_interval"] == [-1, 0.75] and skill_audit.by_length([]) == []
+    assert rows[0]["value_interval"] is None and skill_audit.by_length([]) == []
     uneven = skill_audit.by_length([{"groups": [[1, [short[0], long[0]]]]}])
     assert [(row["share"], row["sign"]) for row in uneven[1:]] == [(0.2, 0), (0.02, 1)]
 

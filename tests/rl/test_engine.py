@@ -20,7 +20,7 @@ from esopt.rl import chunking, trajectory
 from esopt.rl.config import EnvConfig
 from esopt.rl.engine import Unperturbed
 from esopt.rl.envs.pool import EnvPool
-from esopt.rl.envs.protocol import Rules, Transition
+from esopt.rl.envs.protocol import Opening, Rules, Transition
 from esopt.rl.episode import Episode
 from esopt.rl.text_engine import TextEngine
 from tests import envs, tiny
@@ -90,6 +90,17 @@ def test_chunks_and_task_order_change_nothing(model, make_engine):
     assert len({episode.replies for episode in flat(whole)}) > 6
     for other in (in_threes, backwards):
         assert [e.tokens.tolist() for e in flat(other)] == [e.tokens.tolist() for e in flat(whole)]
+
+
+@pytest.mark.parametrize(("context", "rank"), [("dialogue", 1), ("dialogue", 0), ("fresh", 1)])
+def test_episodes_that_outgrow_their_batch_go_on_as_if_it_had_had_the_room(model, make_engine, context, rank):
+    factory, stages = functools.partial(envs.Letters, context, 6), [chunking.Stage(128, 2), chunking.Stage(256, 1)]
+    roomy = flat(make_engine(factory, max_context=256).run(noisy(model, rank), range(6), KEY))
+    engine = dataclasses.replace(make_engine(factory, max_context=58, chunk_size=4), later_stages=stages)
+    for staged, whole in zip(flat(engine.run(noisy(model, rank), range(6), KEY)), roomy, strict=True):
+        assert (staged.tokens.tolist(), staged.outcome) == (whole.tokens.tolist(), "terminated")
+        np.testing.assert_allclose(staged.logprobs, whole.logprobs, atol=1e-4)
+    assert max(episode.positions.max() for episode in roomy) > (128 if context == "dialogue" else 58)
 
 
 def test_few_lanes_give_the_episodes_of_playing_alone_and_compute_little_else(model, make_engine, monkeypatch, stack):
@@ -169,7 +180,7 @@ def test_a_reply_ends_with_its_stop_string(make_engine, centre):
 def test_sampled_ids_win_over_the_template_and_the_tokenizer(model):
     split_up = [model.chat.opening(letter)[3] for letter in "<think>abc</think>"] + [tiny.END]
     episode = Episode(0, model.chat, Rules(reply_prefix="So: "), 200)
-    episode.begin("hi")
+    episode.begin(Opening("hi"))
     assert episode.record_reply(Reply(split_up, [-1.0] * len(split_up), True)) == "So: <think>abc</think>"
     episode.advance(Transition("<|im_start|>assistant\nyes", 0.0, False, False, None))
     episode.record_reply(Reply([tiny.END], [-1.0], True))
@@ -238,7 +249,7 @@ def test_environments_step_at_once_each_on_its_own_thread_and_are_closed(make_en
 def test_an_environment_that_ignores_its_seed_gets_a_warning(make_engine, centre, caplog):
     class Unseeded(envs.Letters):
         def reset(self, *, seed):
-            return f"{random.random():.6f}", super().reset(seed=seed)[1]
+            return f"{random.SystemRandom().random():.6f}", super().reset(seed=seed)[1]
 
     make_engine().run(centre, SEEDS, KEY)
     assert "began differently" not in caplog.text

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import io
 import json
 
@@ -10,8 +11,10 @@ import esopt
 from esopt.launch import cli
 from esopt.rl.config import EnvConfig
 from esopt.rl.envs import sudoku_grids
-from esopt.rl.tasks import records, splits
-from esopt.rl.tasks.files import Columns, Task, read_tasks
+from esopt.rl.tasks import shards, splits
+from esopt.rl.tasks.columns import Columns
+from esopt.rl.tasks.files import read_tasks
+from esopt.rl.tasks.task import Task
 
 PAIRS = [("Bond's number?", "007"), ('Half; or "½", then', "1/2"), ("Café,\nor tea?", "NA"), ("Tenth?", "0.10")]
 TASKS = tuple(Task(question, (answer,)) for question, answer in PAIRS)
@@ -49,8 +52,13 @@ def read(folder, name, content, columns=Columns()):  # noqa: B008
         ("a.csv", table().replace("007", '"=""007"""')),
         ("a.csv", table(("", "Answer", "Question"), [(1, a, q) for q, a in PAIRS])),
         ("a.tsv", table(delimiter="\t")),
+        (
+            "a.md",
+            f'Here:\n```csv\n{table(rows=PAIRS[:2])}```\n"More" too, yes\n```\n{table(rows=PAIRS[2:])}```\nBye, now',
+        ),
+        ("a.csv", table(("question", "answer", "note"), [(*pair, "x" * index) for index, pair in enumerate(PAIRS)])),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_file_as_people_save_it_gives_the_clean_tasks(tmp_path, name, content):
     assert read(tmp_path, name, content) == TASKS
@@ -106,6 +114,8 @@ def test_other_columns(tmp_path):
         (json.dumps({"question": {"0": "a"}, "answer": {"0": "b"}}), "its question is .* not text"),
         ('["a"]', "line 1: it is not an object"),
         (table() + "Is 1,000 large?,yes\n", "line 7: it has 3 cells, and the header has 2"),
+        ("question,answer,note\nOne?,1,\nIs 1,000 large?,yes,\n", "line 3: it has 4 cells, and the header has 3"),
+        ("question,answer,note\nOne?,1\nIs 1,000 large?,yes\n", "line 3: it has 3 cells, and another row has 2"),
         (table() + '"Never closed,yes\nmore,no\n', "line 7: a quotation mark"),
         (table() + "Unanswered,\n", "line 7: its answer is empty"),
         (table(("q", "a")), "begins with 'q,a'.*--question_column"),
@@ -117,21 +127,17 @@ def test_other_columns(tmp_path):
         ("[" * 10**6, "over 32 levels"),
         (bytes(range(256)), "not a text file"),
     ],
-    ids=range(20),
+    ids=range(22),
 )
 def test_a_broken_or_ambiguous_file_names_the_place_and_the_cause(tmp_path, content, message):
     with pytest.raises(esopt.UserError, match=message):
         read(tmp_path, "a", content)
 
 
-def test_limits(tmp_path, monkeypatch):
-    with (tmp_path / "huge").open("wb") as file:
-        file.truncate(2**40)
-    with pytest.raises(esopt.UserError, match="more than 256 MB"):
-        read_tasks(str(tmp_path / "huge"), Columns())
-    monkeypatch.setattr(records, "MOST_RECORDS", 3)
-    for name, content in [("a", LINES), ("b", table())]:
-        with pytest.raises(esopt.UserError, match="more than 3 tasks"):
+def test_a_file_that_is_too_large_is_refused_also_if_it_is_small_when_packed(tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "MOST_BYTES", 1000)
+    for name, content in [("a", LINES * 10), ("a.gz", gzip.compress(LINES.encode() * 10))]:
+        with pytest.raises(esopt.UserError, match="Divide it into shards"):
             read(tmp_path, name, content)
 
 
@@ -152,6 +158,6 @@ def test_without_an_evaluation_file_a_fifth_is_held_out_whatever_the_order(tmp_p
     for name, own in [("a", rows), ("b", rows[::-1])]:
         (tmp_path / name).write_text(table(rows=own))
         train, test = (splits.load(EnvConfig(name="qa", train_file=str(tmp_path / name)), s) for s in ("train", "eval"))
-        assert (len(train.tasks), len(test.tasks)) == (32, 8) and not train.keys & test.keys
-        held_out.append(test.keys)
+        assert (len(train.tasks), len(test.tasks)) == (32, 8) and set(train.keys).isdisjoint(test.keys)
+        held_out.append(set(test.keys))
     assert held_out[0] == held_out[1]

@@ -1,18 +1,23 @@
 import contextlib
+import json
 import re
 import sys
 from unittest import mock
 
+import openai
 import psutil
 import pytest
+from openai.resources.chat.completions import Completions
 
 import esopt
 from esopt.rl.config import EnvConfig
 from esopt.rl.envs.pool import Failure
 from esopt.rl.envs.web import WebArena
+from esopt.rl.web import judge
 from esopt.rl.web.actions import Action, parse
 from tests import agent_tasks
 from tests.agent_tasks import player
+from tests.prompts.server import Raw, Server
 
 
 @pytest.mark.parametrize(
@@ -160,3 +165,24 @@ def test_webarena_says_which_pythons_it_needs(monkeypatch):
 def test_mistakes(preset, settings, message):
     with pytest.raises(esopt.UserError, match=message):
         esopt.evaluate(esopt.load_config(preset, settings))
+
+
+def test_webarenas_judge_is_named_checked_and_asked_in_place_of_the_retired_one(monkeypatch, tmp_path):
+    (tmp_path / "webarena").mkdir()
+    configs = [{"task_id": 0, "eval": {"reference_answers": {"fuzzy_match": ["a"]}}}, {"task_id": 1, "eval": {}}]
+    (tmp_path / "webarena/test.raw.json").write_text(json.dumps(configs))
+    (tmp_path / "webarena/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    judge.check(None, ["webarena.1", "mine.0"])
+    with pytest.raises(esopt.UserError, match=r"1 of these 2 tasks.*web\.judge"):
+        judge.check(None, ["webarena.0", "webarena.1"])
+    with Server(lambda _: Raw(404) if server.requests[-1]["model"] != "mine" else "correct") as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
+        with pytest.raises(esopt.UserError, match=r"The judge retired does not answer.*404"):
+            judge.check("retired", ["webarena.0"])
+        judge.check("mine", ["webarena.0"])
+        monkeypatch.setattr(Completions, "create", Completions.create)  # So that it is put back.
+        judge.use("mine")
+        reply = openai.OpenAI().chat.completions.create(model="retired", messages=[{"role": "user", "content": "?"}])
+    assert reply.choices[0].message.content == "correct"

@@ -1,0 +1,68 @@
+"""Keeps evaluation's tasks out of training, and tells whether they are known to be held out."""
+
+import dataclasses
+from collections.abc import Collection, Hashable
+
+from absl import logging
+
+from esopt.experiments import engines
+from esopt.experiments.config import Config
+from esopt.experiments.engines import Opened
+from esopt.prompts.remote_engine import RemoteEngine
+from esopt.rl.config import EnvConfig
+from esopt.rl.envs import registry
+from esopt.rl.envs.device_protocol import CheckedEnv
+from esopt.rl.envs.pool import EnvPool
+
+_REPEAT_THEIR_TASKS = ("lock", "skills", "miniwob", "gym")  # Built in, and other seeds may give the same task.
+
+
+def keep_apart(config: Config, training: Opened, evaluation: Opened) -> bool:
+    if config.eval_split == "validation":
+        if _keys(training):  # Tuning must not see evaluation's tasks either.
+            with engines.open_env(dataclasses.replace(config, eval_split="eval"), "eval") as held_out:
+                if shared := set(_keys(training)).intersection(_keys(held_out)):
+                    for env in (training, evaluation):
+                        _leave_out(env, shared)
+        return False
+    if not (_keys(training) and _keys(evaluation)):
+        return _is_apart_by_design(config.env)
+    if not (shared := set(_keys(evaluation)).intersection(_keys(training))):
+        return True
+    counts = len(shared), len(set(_keys(evaluation)))
+    if _leave_out(training, shared):
+        logging.warning("%d of the %d evaluation tasks are among training's too, so training leaves them out.", *counts)
+        return True
+    logging.warning(
+        "%d of the %d evaluation tasks are trained on, so no score is called held-out. Give evaluation other tasks.",
+        *counts,
+    )
+    return False
+
+
+def _pool(env: Opened) -> Opened:
+    return env.pool if isinstance(env, RemoteEngine) else env
+
+
+def _keys(env: Opened) -> Collection[Hashable]:
+    if isinstance(pool := _pool(env), EnvPool):
+        return pool.rules.task_keys
+    return getattr(env.env, "task_keys", ()) if isinstance(env, CheckedEnv) else ()
+
+
+def _leave_out(env: Opened, keys: Collection[Hashable]) -> bool:
+    return isinstance(pool := _pool(env), EnvPool) and pool.leave_out(keys)
+
+
+def _is_apart_by_design(env: EnvConfig) -> bool:
+    name = env.name.lower()
+    if name not in registry.BUILT_IN:
+        if env.train_file and not (env.eval_file or env.eval_args):
+            logging.warning(
+                "Evaluation gets no task_file, and may play training's tasks, so no score is called held-out. Give "
+                "env.eval_file, and the environment task_keys."
+            )
+        return False
+    is_one_instance = name == "admissible_set" and bool(env.args) and not env.eval_args
+    is_overridden = "split" in env.args | env.eval_args or bool(env.train_file and env.eval_file)
+    return not (name in _REPEAT_THEIR_TASKS or is_one_instance or is_overridden)

@@ -1,0 +1,163 @@
+"""Numbers and their units, as people and models write them. Values are exact fractions."""
+
+import re
+import unicodedata
+from fractions import Fraction
+from typing import NamedTuple
+
+_SYMBOLS = str.maketrans(
+    {
+        **dict.fromkeys("\u2212\u2013", "-"),
+        **dict.fromkeys("\u00a0\u2009\u202f~", " "),
+        "\u00d7": r"\times ",
+        "\u00b7": r"\cdot ",
+        "\u00f7": "/",
+        "\u03c0": r"\pi ",
+        "\u221e": r"\infty ",
+        "\u2264": r"\le ",
+        "\u2265": r"\ge ",
+        "\u00b1": r"\pm ",
+        "\u222a": r"\cup ",
+        "\u221a": "sqrt",
+    }
+)
+_TEXT = "\u00a0"  # Stands where \text{ did. What follows is a word, and no product of variables.
+_ROUND = r"\(((?:[^()]|\([^()]*\))*)\)"
+_RESPELT = [
+    (re.compile(pattern), spelling)
+    for pattern, spelling in [
+        (r"\{,\}|,\\!", ","),
+        (r"\\(?:left|right|displaystyle)(?![a-z])|\\!", ""),
+        (r"(?<!\\)\\[,;: ]|\\q?quad", " "),
+        (r"\^\s*(?:\\circ|\{\\circ\})|\\degree", "\u00b0"),
+        (r"\\([$%])", r"\1"),
+        (r"\\[dt]frac", r"\\frac"),
+        (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
+        (r"(?<=log)_(\d+)", r"_{\1}"),
+        (r"\\(?:text\w*|mathrm|mbox)\s*\{\s*([^{}]*?)\s*\}", rf"{_TEXT}\1"),
+        (rf"(?<!\\)sqrt\s*(?:{_ROUND}|([\d.]+|[a-z]))", r"\\sqrt{\1\2}"),
+        (r"(?<![\\a-z])(pi|sin|cos|tan|log|ln)(?![a-z])", r"\\\1"),
+        (r"\*\*", "^"),
+        (rf"\^(?:{_ROUND}|(-?\d+(?:\.\d+)?))", r"^{\1\2}"),
+    ]
+]
+_SUPERSCRIPT = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u2079\u207b]+")
+_VULGAR = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_MATH_MODE = re.compile(r"(?<!\\)\$+((?:\\\$|[^$])+)\$+|(?<!\\)\\[][()]")
+
+_DIGITS = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?: \d{3})+|\d+)(?:\.\d+)?|\.\d+)"
+_NUMBER = re.compile(
+    rf"(?P<sign>[-+]?) *(?:(?P<digits>{_DIGITS})"
+    r"(?:[eE](?P<e>[-+]?\d{1,3})| *(?:\\times|\\cdot|[*x]) *10\^\{(?P<power>[-+]?\d{1,3})\})?"
+    rf"|(?:(?P<whole>\d+)(?: +| *(?=\\)))?(?:\\frac\{{(?P<a>{_DIGITS})\}}\{{(?P<b>{_DIGITS})\}}"
+    rf"|(?P<c>{_DIGITS}) */ *(?P<d>{_DIGITS})))",
+    re.ASCII,
+)
+
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+# Each unit's symbol, and its other names.
+_UNITS = """
+$ dollar usd; \u20ac euro eur; \u00a3 gbp; \u00a5 yen; \u00a2 cent; % percent; \u00b0 degree deg; rad radian
+m meter metre; km kilometer kilometre; cm centimeter centimetre; mm millimeter millimetre
+in inch inches; ft foot feet; yd yard; mi mile; g gram; kg kilogram; mg milligram; lb lbs pound; oz ounce
+L l liter litre; mL ml milliliter millilitre; gal gallon; mph; s sec second; ms millisecond; min minute; h hr hour
+day; week; month; year yr; C celsius; F fahrenheit; K kelvin; N newton; J joule; W watt; V volt; Hz hertz; / per
+"""
+_SYMBOL_OF = {name: unit.split()[0] for unit in re.split("[;\n]", _UNITS.strip()) for name in unit.split()}
+_POWERS = {"square": "^{2}", "sq": "^{2}", "cubic": "^{3}"}
+# After a number, these change or qualify its value, so they are no unit.
+_NO_UNIT = re.compile(
+    r"(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|half|halve|third|quarter|\w+th|\w+illion|lakh|crore"
+    r"|and|plus|minus|over|root|squared|cubed|doubled|halved|factorial|power|base|mod|modulo|bce|negative"
+    r"|more|less|fewer|least|most|above|below|not|maybe|perhaps|possibly|probably|wrong|incorrect|false)s?"
+)
+_CURRENCY = re.compile("([-+]?) *([$\u20ac\u00a3\u00a5]) *(.+)")
+_UNIT_PART = re.compile(r"[^\W\d_]+|\^\{-?\d\}|[/%\u00b0$\u20ac\u00a3\u00a2]")
+_WITH_UNIT = re.compile(rf"(.*?(?:[\d}})]|\\pi))(\s*)((?:(?!\^)(?:{_UNIT_PART.pattern})(?:\s|\^\{{-?\d\}})*+)++)")
+
+
+class Quantity(NamedTuple):
+    value: str
+    scale: int = 1  # From a word such as "million".
+    unit: tuple[str, ...] = ()
+
+
+def respelt(text: str) -> str:
+    """In one dialect of LaTeX, from others, from Unicode and from what people type."""
+    text = _SUPERSCRIPT.sub(lambda raised: f"^{{{unicodedata.normalize('NFKC', raised[0])}}}", text)
+    text = _VULGAR.sub(lambda part: " " + unicodedata.normalize("NFKC", part[0]).replace("\u2044", "/"), text)
+    text = _MATH_MODE.sub(r"\1", " ".join(text.translate(_SYMBOLS).split()))
+    for pattern, spelling in _RESPELT:
+        text = pattern.sub(spelling, text)
+    return text.strip().removesuffix(".").strip()
+
+
+def number(text: str) -> Fraction | None:
+    """The value of a `respelt` decimal, fraction or mixed number, also in scientific notation."""
+    if not (match := _NUMBER.fullmatch(text)):
+        return None
+    parts = {
+        name: Fraction(re.sub("[, ]", "", digits))
+        for name, digits in match.groupdict().items()
+        if digits and name != "sign"
+    }
+    if "digits" in parts:
+        value = parts["digits"] * Fraction(10) ** int(parts.get("e", parts.get("power", 0)))
+    elif denominator := parts.get("b", parts.get("d")):
+        value = parts.get("whole", 0) + parts["a" if "a" in parts else "c"] / denominator
+    else:
+        return None
+    return -value if match["sign"] == "-" else value
+
+
+def is_known_unit(text: str) -> bool:
+    parts = _UNIT_PART.findall(text)
+    return bool(parts) and not _UNIT_PART.sub("", text).strip() and all(map(_is_known, parts))
+
+
+def split(text: str) -> Quantity:
+    """Takes the unit off a `respelt` constant. Letters that may be variables stay in the value."""
+    unit: list[str] = []
+    if currency := _CURRENCY.fullmatch(text):
+        text, unit = currency[1] + currency[3], [currency[2]]
+    match = _WITH_UNIT.fullmatch(text)
+    if not match or not _is_unit(*match.groups()):
+        return Quantity(text, 1, tuple(unit))
+    scale, power = 1, ""
+    for part in _UNIT_PART.findall(match[3]):
+        name = _name(part)
+        if name in _SCALES:
+            scale *= _SCALES[name]
+        elif name in _POWERS:
+            power = _POWERS[name]
+        elif (symbol := _SYMBOL_OF.get(name, name)) not in unit[:1] or len(unit) > 1:  # As in "$5 dollars".
+            unit, power = [*unit, symbol, *[power] * bool(power)], ""
+    return Quantity(match[1], scale, tuple(unit or filter(None, [power])))
+
+
+def _name(part: str) -> str:
+    """Case matters in a symbol, as in mW and MW, but not in a word."""
+    is_symbol = len(part) < 3 or part in _SYMBOL_OF or not (part[1:].islower() or part.isupper())
+    return part if is_symbol else _singular(part.lower())
+
+
+def _singular(word: str) -> str:
+    return word if word in _SYMBOL_OF else word.removesuffix("s")
+
+
+def _is_known(part: str) -> bool:
+    return part.startswith("^") or any(_name(part) in names for names in (_SYMBOL_OF, _SCALES, _POWERS))
+
+
+def _is_unit(value: str, gap: str, unit: str) -> bool:
+    is_number, parts = number(value) is not None, _UNIT_PART.findall(unit)
+    if not is_number and re.search(r"[^\W\d]", re.sub(r"\\[a-z]+", "", value)):
+        return False
+    if any(part == "or" or (not _is_known(part) and _NO_UNIT.fullmatch(part.lower())) for part in parts):
+        return False
+    first = parts[0]
+    if _TEXT in gap or not first.isalpha():
+        return first != "/"
+    if _is_known(first):
+        return len(first) > 1 or bool(gap and re.fullmatch(_DIGITS, value.lstrip("-")))
+    return bool(gap) and len(first) > 2 and bool(re.search("[aeiou]", first.lower()))

@@ -1,0 +1,74 @@
+"""Intervals and verdicts keep their promises, by simulation."""
+
+import math
+
+import numpy as np
+import pytest
+
+from esopt.experiments.sweep import statistics
+from esopt.experiments.sweep.statistics import Estimate
+from esopt.rl import skill_audit
+
+BUDGET = 1.5
+RESULTS = {
+    "normal": lambda rng, size: rng.normal(size=size),
+    "skewed": lambda rng, size: rng.lognormal(0, 1.5, size),
+    "near the ceiling": lambda rng, size: rng.beta(8, 0.5, size),
+    "some never learn": lambda rng, size: (rng.random(size) < 0.6) + rng.normal(0, 0.02, size),
+    "few tasks": lambda rng, size: rng.binomial(8, 0.8, size) / 8,
+    "censored": lambda rng, size: rng.lognormal(0, 1, size),
+}
+
+
+def estimates(kind, rng, seeds, count):
+    values = RESULTS[kind](rng, (count, seeds))
+    if kind == "censored":
+        return [statistics.estimate(np.minimum(own, BUDGET), own > BUDGET) for own in values]
+    return list(map(statistics.estimate, values))
+
+
+@pytest.mark.parametrize("kind", RESULTS)
+def test_intervals_cover_and_equal_methods_seldom_get_a_winner(kind):
+    rng = np.random.default_rng(0)
+    median = np.median(RESULTS[kind](rng, 10**5))
+    for seeds in (*range(statistics.FEWEST_SEEDS, 13), 17, 30):
+        found = estimates(kind, rng, seeds, 1000)
+        assert np.mean([own.low <= median <= own.high for own in found]) >= 0.93, seeds
+        pairs = (dict(zip("ab", found[first : first + 2], strict=True)) for first in range(0, len(found), 2))
+        assert np.mean([statistics.winner(pair, kind == "censored") is not None for pair in pairs]) <= 0.02, seeds
+
+
+def test_from_six_seeds_on_the_coverage_is_95_percent_exactly_or_more_and_no_narrower_interval_has_that():
+    def coverage(seeds, outside):
+        return 1 - 2 * sum(math.comb(seeds, below) for below in range(outside + 1)) / 2**seeds
+
+    for seeds in range(6, 100):
+        outside = int(statistics.estimate(range(seeds)).low)
+        assert coverage(seeds, outside) >= 0.95 > coverage(seeds, outside + 1)
+
+
+def test_a_real_difference_is_found():
+    rng = np.random.default_rng(0)
+    pairs = ({"a": statistics.estimate(a), "b": statistics.estimate(b + 4)} for a, b in rng.normal(size=(200, 2, 5)))
+    assert np.mean([statistics.winner(pair, False) == "b" for pair in pairs]) > 0.8
+
+
+def test_a_winner_must_be_clear_of_every_rival():
+    low, middle, high = Estimate(1, 0, 2, 5), Estimate(4, 3, 6, 5), Estimate(6, 5, 7, 5)
+    assert statistics.winner({"a": low, "c": high}, lower_is_better=False) == "c"
+    assert statistics.winner({"a": low, "b": middle, "c": high}, lower_is_better=False) is None
+    assert statistics.winner({"a": low, "b": middle, "c": high}, lower_is_better=True) == "a"
+    assert statistics.winner({"a": low, "c": high._replace(seeds=4)}, lower_is_better=False) is None
+    assert statistics.winner({"c": high}, lower_is_better=False) is None
+    missed = statistics.estimate([1, 1, 1, 1, 2], [False] * 4 + [True])
+    assert statistics.winner({"a": missed, "c": high}, lower_is_better=True) is None
+    by_horizon = {5: {"a": low, "b": high}, 10: {"a": middle, "b": high}, 15: {"a": high, "b": low}}
+    assert list(statistics.crossings(by_horizon, lower_is_better=False)) == [("a", "b", 5, 15)]
+
+
+@pytest.mark.parametrize("chances", [(0, 0.03, 0.97), (0, 0.5, 0.5), (0.3, 0.3, 0.4), (0.05, 0.9, 0.05), (0.1, 0, 0.9)])
+def test_the_audits_interval_covers_the_mean_gain(chances):
+    rng, mean = np.random.default_rng(0), chances[2] - chances[0]
+    for tasks in (5, 10, 30, 300):
+        intervals = map(skill_audit.mean_interval, rng.choice([-1, 0, 1], (1000, tasks), p=chances))
+        assert np.mean([low <= mean <= high for low, high in intervals]) >= 0.93, tasks
