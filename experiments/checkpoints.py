@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import re
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,8 @@ from esopt.models.errors import UserError, check_for_outage, is_out_of_memory, w
 from esopt.prompts.state import Learned, PromptState
 
 _COMMIT = "commit_success.txt"  # Orbax writes it last.
+_DENIAL = re.compile("Permission denied|Too many open files")  # TensorStore passes the system's error on as text.
+_BATCHES = 8
 
 Parts = dict[str, dict[str, Any]]  # By part, and then by the tensor's name.
 
@@ -76,7 +80,8 @@ def _checksums(parts: Parts) -> Parts:
 def save(folder: AnyPath, step: int, state: Any, metrics: dict[str, float], keep: int) -> None:
     """`metrics` are those of the step's training, for a resume that finds its row of the log unwritten.
 
-    All processes call it, and each writes a part. Older checkpoints go only once this one has been opened again.
+    All processes call it, and each writes a part. Older checkpoints go only once this one has been opened again; if
+    none is to stay, once all of it has been read back.
     """
     context, parts = ocp.Context(), _parts(state)
     context.array.saving.use_compression = False  # Weights hardly compress.
@@ -94,27 +99,41 @@ def save(folder: AnyPath, step: int, state: Any, metrics: dict[str, float], keep
         if hosts.count() == 1:  # Else another process may still be writing.
             _tidy(folder)
         raise
+    is_last_left = keep == 1 and len(hosts.from_first(lambda: saved_steps(folder))) > 1
     try:
-        _read(folder / str(step), {part: dict([min(own.items(), key=_size)]) for part, own in parts.items()})
+        for some in _in_batches(parts) if is_last_left else [_smallest(parts)]:
+            _read(folder / str(step), some)
     except Damaged as damage:
-        discard(folder, step)
+        set_aside(folder, step)
         raise UserError(
-            f"{damage.finding} It had just been written, so it is gone again, and what was saved before is intact. "
+            f"{damage.finding} It had just been written, so it does not count, and what was saved before is intact. "
             "Check the disk, or move the run to another."
         ) from damage
     hosts.from_first(lambda: _tidy(folder, keep))
 
 
-def _size(named: tuple[str, Any]) -> int:
-    return named[1].size
+def _smallest(parts: Parts) -> Parts:
+    return {part: dict([min(own.items(), key=lambda named: named[1].size)]) for part, own in parts.items()}
 
 
-def discard(folder: AnyPath, step: int) -> None:
-    def remove() -> None:
+def _in_batches(parts: Parts) -> Iterator[Parts]:
+    """So that reading all of them takes little memory beside them."""
+    for part, own in parts.items():
+        for first in range(min(_BATCHES, len(own))):
+            yield {part: dict(list(own.items())[first::_BATCHES])}
+
+
+def set_aside(folder: AnyPath, step: int) -> None:
+    """Frees the name of a damaged checkpoint. A bucket cannot rename it, so there it is removed."""
+
+    def move(path: AnyPath) -> None:
         with storage.writing(folder):
-            storage.remove_whole(folder / str(step), _COMMIT)
+            if isinstance(path, Path):
+                path.rename(path.with_name(f"{step}.damaged-{time.time_ns()}"))
+            else:
+                storage.remove_whole(path, _COMMIT)
 
-    hosts.from_first(remove)
+    hosts.from_first(lambda: move(folder / str(step)))
 
 
 def _tidy(folder: AnyPath, keep: int = 0) -> None:
@@ -208,4 +227,6 @@ def _reading(path: AnyPath) -> Iterator[str]:
             first: BaseException = error
             while first.__cause__:  # Orbax blames its handler for whatever went wrong.
                 first = first.__cause__
+            if denial := _DENIAL.search(str(first)):
+                raise UserError(f"Cannot open {path}: {denial[0]}. Mend that, and run the command again.") from error
             raise Damaged(path, str(first).partition("\n")[0].replace(folder, str(path.parent))[:200]) from error

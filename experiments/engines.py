@@ -104,7 +104,8 @@ def build_engine(
     longest_reply, limit = sampling.max_new_tokens or env.rules.max_new_tokens, architecture.max_positions
     sampling = dataclasses.replace(sampling, max_new_tokens=longest_reply)
     stops = model.chat.stop_table(architecture.vocab_size, sampling.stop_tokens, env.rules.stop_strings)
-    chat, reply_prefix = thinking.arranged(model.chat, env.rules.reply_prefix, longest_reply)
+    in_training = config.sampling.max_new_tokens or env.rules.max_new_tokens  # Evaluation must think as training does.
+    chat, reply_prefix = thinking.arranged(model.chat, env.rules.reply_prefix, in_training)
 
     def fitting(context: int) -> int:
         return chunking.fitting_chunk_size(architecture, context, dtype, weight_copies, memory)

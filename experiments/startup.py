@@ -133,7 +133,8 @@ def _stored_manifest(workdir: Workdir) -> dict[str, Any] | None:
 def _check_seed_log(workdir: Workdir) -> None:
     if rows := jsonl.read(workdir.history):
         seed_log.check_format(rows[0], str(workdir.history))
-        seed_log.check_intact(rows, str(workdir.history))
+        newest = max(checkpoints.saved_steps(workdir.checkpoints), default=0)  # Later steps are done again.
+        seed_log.check_intact(rows[: newest + 1], str(workdir.history))
 
 
 def _record(
@@ -209,7 +210,7 @@ def _latest_state(
 
 
 def _newest_sound_checkpoint(workdir: Workdir, steps: list[int], like: Any) -> tuple[int, Any, dict[str, float]]:
-    """The damaged ones after it are removed, since the run will save those steps again."""
+    """The damaged ones after it are set aside, since the run will save those steps again."""
     findings: dict[int, str] = {}
     for step in reversed(steps):
         try:
@@ -219,7 +220,7 @@ def _newest_sound_checkpoint(workdir: Workdir, steps: list[int], like: Any) -> t
             continue
         for damaged, finding in findings.items():
             logging.warning("%s Falling back on that of step %d.", finding, step)
-            checkpoints.discard(workdir.checkpoints, damaged)
+            checkpoints.set_aside(workdir.checkpoints, damaged)
         logging.warning("Resuming %s from step %d.", workdir.path, step)
         return step, state, metrics
     raise UserError(

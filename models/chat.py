@@ -69,6 +69,7 @@ class Chat:
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
         end_ids = [self._end_of_turn(), self._tokenizer.token_to_id(named.get("eos_token", ""))]
+        self._unspoken = set(end_ids)  # Other end tokens, such as an export's stop tokens, may be part of the text.
         model, generation = (
             hub.read_json(folder / f"{name}config.json", required=False) for name in ("", "generation_")
         )
@@ -132,7 +133,7 @@ class Chat:
 
     def decode(self, ids: Sequence[int], keep_control: bool = False) -> str:
         if not keep_control:
-            ids = [token for token in ids if token not in self._end_ids]
+            ids = [token for token in ids if token not in self._unspoken]
         return self._tokenizer.decode(list(ids), skip_special_tokens=not keep_control)
 
     def reply_text(self, context: Sequence[int], reply: Sequence[int]) -> str:

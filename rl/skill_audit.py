@@ -19,7 +19,7 @@ class Entry(NamedTuple):
     tokens: int  # That the policy wrote.
     name_tokens: int
     read_oracle: int
-    success: int
+    success: int | None  # None if only a shaped reward could tell.
     reward: float
 
 
@@ -32,7 +32,7 @@ def record(step: int, episodes: Iterable[Trajectory], num_tasks: int | None) -> 
     for episode in filter(lambda episode: not episode.error, episodes):
         reads = episode.reads or ()
         named, oracle = set().union(*(read.name for read in reads)), any(read.role == "oracle" for read in reads)
-        success = int(bool(episode.success))
+        success = None if episode.success is None else int(episode.success)
         entry = Entry(episode.num_action_tokens, len(named), int(oracle), success, episode.total_reward)
         groups[episode.task_seed].append(entry)
     return {"step": step, "groups": [(seed % num_tasks if num_tasks else seed, own) for seed, own in groups.items()]}
@@ -61,7 +61,7 @@ def _audit(groups: Sequence[Group], shortest: float, too_long: float) -> dict[st
         shares += list((name_tokens / np.maximum(tokens, 1))[counted & (name_tokens > 0)])
         *levels, mean = ties.merged(np.append(reward, reward.mean()))
         blamed += list(np.less(levels, mean)[counted & readers])
-        if 0 < readers.sum() < len(readers) and shortest <= tokens.mean() < too_long:
+        if 0 < readers.sum() < len(readers) and shortest <= tokens.mean() < too_long and not np.isnan(success).any():
             gains[task].append(success[readers].mean() - success[~readers].mean())
     by_task = np.array([np.mean(own) for own in gains.values()])
     return {

@@ -107,7 +107,7 @@ class Player:
         self.pool = pool
 
     def reset(self, seed=0):
-        return self.pool.reset({(0, 0): seed})[0, 0]
+        return self.pool.reset({(0, 0): seed})[0, 0][0]
 
     def step(self, reply):
         return self.pool.step({(0, 0): reply})[0, 0]

@@ -22,18 +22,19 @@ class Letters:
 
     def reset(self, *, seed):
         rng = random.Random(seed)
-        self.seed, self.left = seed, rng.randint(1, self.horizon)
+        self.seed, self.left, self.earned = seed, rng.randint(1, self.horizon), 0
         return "go" + "!" * rng.randint(0, 6), {}
 
     def step(self, reply):
         self.left -= 1
         letters = sum("a" <= character <= "z" for character in reply)
-        return "?" * (1 + letters), letters / 4, self.left == 0, False, {}
+        self.earned += letters
+        return "?" * (1 + letters), letters / 4, self.left == 0, False, {"success": self.earned > 0}
 
 
 class Constant(Letters):
     def step(self, reply):
-        return "", 0.1, True, False, {}
+        return "", 0.1, True, False, {"success": True}
 
 
 class OftenTied(Letters):

@@ -92,8 +92,12 @@ def _as_bullet(text: str) -> str:
     return f"- {as_one_line(bullet[1] if bullet else text)}"
 
 
-def _analysis_request(success: bool, trace: str) -> Request:
-    wanted = "the fact or method that made it succeed" if success else "the fact or rule that would have put it right"
+def _analysis_request(success: bool | None, trace: str) -> Request:
+    wanted = {
+        True: "the fact or method that made it succeed",
+        False: "the fact or rule that would have put it right",
+        None: "the fact or method that earns the most reward",
+    }[success]
     return Request(
         f'An agent\'s episode:\n{trace}\n\nWrite "Lesson:" and then one short sentence: {wanted}.', "Lesson:", "\n"
     )

@@ -34,7 +34,7 @@ def keep_apart(config: Config, training: Opened, evaluation: Opened) -> bool:
         logging.warning("%d of the %d evaluation tasks are among training's too, so training leaves them out.", *counts)
         return True
     logging.warning(
-        "%d of the %d evaluation tasks are trained on, so no score is called held-out. Give evaluation other tasks.",
+        "%d of the %d evaluation tasks are trained on, so no score is called held-out. Take them out of training.",
         *counts,
     )
     return False

@@ -28,7 +28,6 @@ from esopt.models.errors import Diverged, Unreachable, UserError, within_memory
 from esopt.rl import skill_audit, user_code
 from esopt.rl.envs import device_protocol, registry
 
-_SCORES = ("success", "reward")
 _UNCUT = {"eval_sampling.top_k": 0, "eval_sampling.top_p": 1.0, "eval_sampling.min_p": 0.0}
 
 
@@ -117,7 +116,10 @@ def _train(config: Config, folder: AnyPath) -> dict[str, Any]:
     last = training.run_to_end(config, workdir, quiet=True)
     rows = jsonl.read(workdir.metrics)
     evaluated = [row for row in rows if "eval/reward" in row]
-    curve = [_spent(row) | {key: row[f"eval/{key}"] for key in _SCORES if f"eval/{key}" in row} for row in evaluated]
+    # If rewards were shaped at any time, those of 0 and 1 at another say nothing of success.
+    is_known = all(f"{part}/success" in row for row in rows for part in ("train", "eval") if f"{part}/reward" in row)
+    keys = ("success", "reward") if is_known else ("reward",)
+    curve = [_spent(row) | {key: row[f"eval/{key}"] for key in keys} for row in evaluated]
     series = {
         name: points
         for name in diagnostics.TITLES

@@ -55,6 +55,7 @@ class Findings:
             if "limits" not in result:  # Release 0.1 left them in the run's own files.
                 run = Workdir(str(store.run(cell, seed)))
                 result |= limits.of_run(jsonl.read(run.metrics), manifest.read(run))
+                result["is_outdated"] = "small.start" not in cell.settings  # It scored text in other ways.
         return cls(
             cell, runs, *(files.read(store.note(cell, topic)) for topic in ("start", "tuning", "variance", "failures"))
         )
@@ -101,8 +102,8 @@ class Results:
         return statistics.estimate(values, bounds=(0, 1)) if self.measure == "success" else statistics.estimate(values)
 
     def points(self, run: dict[str, Any], unit: str) -> np.ndarray:
-        """[., 2]: what was spent, and the `measure`. Where a run has no success yet, none was ever stated."""
-        return np.array([(point[unit], point.get(self.measure, 0.0)) for point in run["curve"]])
+        """[., 2]: what was spent, and the `measure`."""
+        return np.array([(point[unit], point[self.measure]) for point in run["curve"]])
 
     def curve_means(self, horizon: int | None) -> dict[str, Estimate]:
         """Of the `measure` averaged over the budget, which tells methods apart that end at the same ceiling."""
@@ -123,6 +124,8 @@ class Results:
             return "incomplete"
         if self._has_mixed_inputs(horizon):
             return "mixed inputs"
+        if any(run.get("is_outdated") for found in self.at(horizon) for run in found.runs.values()):
+            return "scored by release 0.1"
         if self._cut_episodes(horizon):
             return "cut by a limit"
         return "too few seeds" if any(len(own.runs) < statistics.FEWEST_SEEDS for own in self.at(horizon)) else None
@@ -166,6 +169,8 @@ class Results:
                 )
             if failed := sum(run["limits"]["env_errors"] for own in self.at(horizon) for run in own.runs.values()):
                 found.append(f"In the last evaluations{where}, {failed:,} episodes failed, and count as unsolved.")
+            if cut := sum(run["limits"]["cut_replies"] for own in self.at(horizon) for run in own.runs.values()):
+                found.append(f"In the last evaluations{where}, {cut:,} replies were cut short by max_new_tokens.")
         budget = self.settings["budget.amount"]
         if over := [
             own.cell.name for own in self.found if any(spent > _OVERSPENT * budget for spent in own.ends(self.unit))

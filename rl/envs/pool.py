@@ -66,7 +66,7 @@ class EnvPool:
         """No seed gives the tasks of these `keys` any more. False if their order is unknown, or no others remain."""
         own = self.rules.task_keys
         kept = [index for index, key in enumerate(own) if key not in keys]
-        if not (kept and isinstance(own, tuple) and len(own) == self.rules.num_tasks):
+        if not (kept and self.rules.keys_follow_seeds and isinstance(own, tuple) and len(own) == self.rules.num_tasks):
             return False
         self._kept_tasks, self.rules = kept, dataclasses.replace(self.rules, num_tasks=len(kept))
         return True

@@ -39,7 +39,8 @@ class Rules(Options):
     drops_cut_replies: bool = option(False, "A reply that ran into a token limit reaches `step` as an empty one.")
     max_turns: int | None = option(None, "Turns before truncation, unless the config says otherwise.", at_least=1)
     num_tasks: int | None = option(None, "How many different tasks there are; caps eval_tasks.", at_least=1)
-    task_keys: Collection = option((), "Something hashable for each task, in order, to find those in both splits.")
+    task_keys: Collection = option((), "Something hashable for each task, to find those in both splits.")
+    keys_follow_seeds: bool = option(False, "A seed plays the task of task_keys[seed % num_tasks].")
     is_shuffled: bool = option(False, "The tasks are in random order, so the first ones are a fair sample.")
     uses_global_random: bool | None = option(None, "Of random or numpy.random. Unset: it is watched for.")
 

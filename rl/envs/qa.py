@@ -12,7 +12,7 @@ class QA:
     """With `reasoning`, the model may write at length before its answer."""
 
     max_turns = 1
-    drops_cut_replies = True
+    drops_cut_replies = keys_follow_seeds = True
 
     def __init__(
         self, config: EnvConfig, split: str, reasoning: bool = False, system_prompt: str | None = None

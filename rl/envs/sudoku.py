@@ -66,7 +66,7 @@ class Sudoku:
 
     context = "fresh"
     max_new_tokens = 64
-    drops_cut_replies = True
+    drops_cut_replies = keys_follow_seeds = True
     max_turns = sudoku_grids.MOVES_PER_BLANK * 81  # Never reached: each puzzle has its own limit.
 
     def __init__(self, split: str = "train", horizon: int | None = None, task_file: str | None = None) -> None:

@@ -54,7 +54,8 @@ def _shortened(output: str) -> str:
 class ToolLoop:
     stop_strings = ("\nObservation:",)  # Or a model would make up the output.
     max_turns = 50
-    drops_cut_replies, uses_global_random = True, False
+    drops_cut_replies = keys_follow_seeds = True
+    uses_global_random = False
 
     def __init__(self, split: Split, checker: str, sandbox: Sandbox, purpose: str, require_tool: bool) -> None:
         self._split, self._checker, self._sandbox = split, checkers.find(checker), sandbox

@@ -29,7 +29,8 @@ class WebEnv:
     context = "fresh"
     _request = "End each reply with one action, on a line of its own:"
     stop_strings: tuple[str, ...] = ()
-    drops_cut_replies, uses_global_random = True, False
+    drops_cut_replies = keys_follow_seeds = True
+    uses_global_random = False
 
     def __init__(
         self,

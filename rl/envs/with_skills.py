@@ -22,12 +22,12 @@ class WithSkills:
     def __init__(self, make: Callable[[], TextEnv], library: Mapping[str, Skill], max_turns: int | None = None) -> None:
         self._env, self._library = make(), library
         rules = Rules.of(self._env)
-        self._inner_turns = max_turns or rules.turn_limit
+        self._inner_turns = max_turns or rules.max_turns
         calls = [f"<read>{skill.name}</read>" for skill in self._library.values()]
         self.context, self.system_prompt, self.reply_prefix = rules.context, rules.system_prompt, rules.reply_prefix
-        self.num_tasks, self.max_turns = rules.num_tasks, self._inner_turns + _READING_TURNS
+        self.num_tasks, self.max_turns = rules.num_tasks, self._inner_turns and self._inner_turns + _READING_TURNS
         self.task_keys, self.is_shuffled = rules.task_keys, rules.is_shuffled
-        self.uses_global_random = rules.uses_global_random
+        self.keys_follow_seeds, self.uses_global_random = rules.keys_follow_seeds, rules.uses_global_random
         self.max_new_tokens = rules.max_new_tokens + max(len(call.encode()) for call in calls)
         # A stop string that would cut a call short is applied to the text afterwards.
         self._late_stops = [stop for stop in rules.stop_strings if any(stop in call for call in calls)]
@@ -51,7 +51,7 @@ class WithSkills:
         ends = [place + len(stop) for stop in self._late_stops if (place := reply.find(stop, written)) >= 0]
         result = protocol.checked_step(self._env, reply[: min(ends, default=None)])
         self._observation, self._success, self._turns = result.observation, result.success, self._turns + 1
-        truncated = result.truncated or self._turns >= self._inner_turns
+        truncated = result.truncated or self._turns == self._inner_turns
         info = {"success": self._success, protocol.READS: ()}
         return self._prompt([]), result.reward, result.terminated, truncated, info
 

@@ -106,6 +106,12 @@ class Teacher:
                 previews = [[row for own in group for row in cope.unbranched(own)] for group in previews]
             has_other_signal |= hosts.sum_replicas(sum(map(len, previews))) > 0
             successes = np.array([sum(bool(own.success) and not own.error for own in group) for group in played])
+            if not successes.any() and any(own.success is None for own in itertools.chain(*played)):
+                logging.log_first_n(
+                    logging.WARNING,
+                    'CoPE learns from successes, which shaped rewards do not tell. Return info["success"].',
+                    1,
+                )
             metrics |= {
                 "cope/successes_per_task": successes.mean(),
                 "cope/groups_without_signal": np.mean(successes == 0),

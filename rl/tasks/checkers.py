@@ -16,12 +16,16 @@ Checker = Callable[[str, str], float]  # Of a prediction, and one right answer.
 _BRACKETED = re.compile(r"\(([^(),]+)\)|\[([^][,]+)\]")
 _ARTICLE = re.compile(r"^(?:the|an?) (?=[^\W\d]{2})")
 _NUMERAL = re.compile(r"-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?")
-_LETTERED = re.compile(r"(?:option |choice )?\(?([a-z])(?:[.:)]|\b)[\s:-]*(.*)", re.IGNORECASE | re.DOTALL)
+_LETTERED = re.compile(
+    r"(?:option |choice )?[(\[]?([a-z])(?:[.:)\]]|\b)[\s:\u2013\u2014-]*(.*)", re.IGNORECASE | re.DOTALL
+)
+_LETTER_LAST = re.compile(r"(.+) (\([A-Z]\))\.?")
+_TYPOGRAPHY = str.maketrans("\u2019\u2212\u2013", "'--")
 
 
 def _plain(text: str) -> str:
-    text = extraction.unwrapped(unicodedata.normalize("NFC", text).replace("\u2019", "'").replace("\u2212", "-"))
-    text = " ".join(text.casefold().split()).removesuffix(".").strip()
+    text = extraction.unwrapped(unicodedata.normalize("NFC", text).translate(_TYPOGRAPHY))
+    text = re.sub(r"(?:\.|(?<=[^\W\d]{2})!)$", "", " ".join(text.casefold().split())).strip()
     if bracketed := _BRACKETED.fullmatch(text):
         text = bracketed[1] or bracketed[2]
     return _ARTICLE.sub("", text)
@@ -34,9 +38,10 @@ def exact(prediction: str, answer: str) -> float:
     if not all(0 < len(text) < 100 and _NUMERAL.search(text) for text in (prediction, answer)):
         return 0.0
     one, other = (quantities.split(quantities.respelt(extraction.unwrapped(text))) for text in (prediction, answer))
-    digits = {(each.value.replace(",", ""), each.scale) for each in (one, other)}
+    digits = {(re.sub(r",|\.0+$", "", each.value), each.scale) for each in (one, other)}
     are_numerals = all(_NUMERAL.fullmatch(each.value) for each in (one, other))
-    return float(are_numerals and len(digits) == 1 and (one.unit == other.unit or not (one.unit and other.unit)))
+    may_be_left_out = not other.unit or (not one.unit and quantities.is_known_unit(" ".join(other.unit)))
+    return float(are_numerals and len(digits) == 1 and (one.unit == other.unit or may_be_left_out))
 
 
 def _similarity(prediction: str, answer: str) -> float:
@@ -87,7 +92,8 @@ def _users(function: Checker, name: str, prediction: str, answer: str) -> float:
 def _chosen(prediction: str, options: Sequence[str]) -> str | None:
     """The letter of the option that is named by its letter, by its text, or by both."""
     letters = LETTERS[: len(options)]
-    lettered = _LETTERED.fullmatch(extraction.unwrapped(prediction))
+    spoken = re.sub(r"\\text\w*\{([^{}]*)\}", r"\1", extraction.unwrapped(prediction[:1000]))
+    lettered = _LETTERED.fullmatch(f"{last[2]} {last[1]}" if (last := _LETTER_LAST.fullmatch(spoken)) else spoken)
     letter, rest = (lettered[1].upper(), lettered[2]) if lettered else ("?", "")
     if letter in letters and (rest in ("", ".") or exact(rest, options[letters.index(letter)])):
         return letter

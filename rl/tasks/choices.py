@@ -1,5 +1,6 @@
 """Multiple choice: a task's options, and which of them the file's answer means."""
 
+import dataclasses
 import re
 import zlib
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ Readings = dict[str, tuple[int, ...]]  # For each way to read an answer that fit
 class Options(NamedTuple):
     texts: tuple[str, ...]
     labels: tuple[str, ...]  # The file's own.
-    counts_from: int = 0  # Where the answers do not tell.
+    counts_from: int | None = 0  # Where the answers do not tell. None: nor does a convention.
 
 
 def of_column(value: Any) -> Options | None:
@@ -36,7 +37,7 @@ def of_column(value: Any) -> Options | None:
     return of_texts(value, labels if labels and all(labels) else None)
 
 
-def of_texts(given: Sequence[Any], labels: Sequence[Any] | None = None, counts_from: int = 0) -> Options:
+def of_texts(given: Sequence[Any], labels: Sequence[Any] | None = None, counts_from: int | None = 0) -> Options:
     given = list(given)
     while given and values.is_empty(given[-1]):
         given.pop()
@@ -57,7 +58,7 @@ def shuffled(question: str, texts: Sequence[str]) -> Options:
 
 def readings(options: Options, answers: Sequence[str], raw: Any) -> Readings:
     """In the order in which they are preferred. `raw` is the file's value, whose type tells a number from a text."""
-    count, first = len(options.texts), options.counts_from
+    count, first = len(options.texts), options.counts_from or 0
     lower = [text.casefold() for text in options.texts]
 
     def read(answer: str) -> dict[str, int | None]:
@@ -80,12 +81,12 @@ def readings(options: Options, answers: Sequence[str], raw: Any) -> Readings:
     return fitting
 
 
-def settle(ways: Sequence[Readings]) -> list[tuple[int, ...] | None]:
+def settle(ways: Sequence[Readings], has_convention: bool) -> list[tuple[int, ...] | None]:
     """A file has one way for all its tasks, if any fits them all. None for a task whose answer stays unclear."""
     common = [way for way in ways[0] if all(way in own for own in ways)] if ways else []
     if not common:
         return [own.get("label") or (own.get("text") if len(set(own.values())) == 1 else None) for own in ways]
-    rivals = common if common[0] == "text" else common[:1]
+    rivals = common if common[0] == "text" or (common[0] != "label" and not has_convention) else common[:1]
     return [own[common[0]] if all(own[way] == own[common[0]] for way in rivals) else None for own in ways]
 
 
@@ -95,4 +96,4 @@ def posed(task: Task, options: Options, right: Sequence[int]) -> Task:
     texts = [options.texts[place] for place in right]
     letters = [letter for letter, text in zip(LETTERS, options.texts, strict=False) if text in texts]
     answers = (*letters, *(text for text in texts if not (len(text) == 1 and text.isalpha())))
-    return task._replace(question=f"{task.question}\n{listing}", answers=answers, options=options.texts)
+    return dataclasses.replace(task, question=f"{task.question}\n{listing}", answers=answers, options=options.texts)

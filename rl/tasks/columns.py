@@ -17,7 +17,7 @@ _ANSWERS = (
     "final_answer; solution; completion; output; response"
 )
 _CHOSEN = "answer_index; answer_idx; label; cop; gold; correct; correct_option"  # Only beside options.
-_CONTEXTS = ("context", "contexts", "passage", "article", "story", "paragraph", "document", "premise", "input")
+_CONTEXTS = ("context", "contexts", "passage", "article", "story", "paragraph", "document", "premise", "body", "input")
 _CHOICES = "choices; options; endings; answer_choices; answer_options; candidates"
 _OPTION = re.compile(r"(option|choice|answer|op|)_?([a-j])|(option|choice|sol|ending)_?(\d)")
 _RUNS = ("abcdefghij", "0123456789", "123456789")

@@ -8,27 +8,30 @@ from esopt.rl import reply_format
 from esopt.rl.tasks import quantities
 
 _LABEL = re.compile(
-    r"(?:^[^\w\n]{0,20}(?:final[ \t]+)?|(?<=[.!?] )\**|\**\bfinal[ \t]+)answer[ \t*]*:"
-    r"|^[^\w\n]{0,20}(?:final[ \t]+)?answer[ \t*]*$"  # A heading.
-    r"|(?:^|(?<= ))####[ \t]*(?=[-$]*\d(?!\d*\. \w)|\S.*\Z(?<!answer))",  # GSM8K's, but no heading.
+    r"(?:^[^\w\n]{0,20}(?:(?:final|correct)[ \t]+)?|(?<=[.!?] )\*{0,3}|\*{0,3}\bfinal[ \t]+)answer[ \t*]{0,9}:"
+    r"|^[^\w\n]{0,20}(?:final[ \t]+)?answer[ \t*]{0,9}$"  # A heading.
+    r"|(?:^|(?<= ))####[ \t]{0,9}(?=[-$]{0,2}\d[\d,./]*(?<!\.)%?(?: [a-z]+)?\.?[ \t]*$"  # GSM8K's, but no heading.
+    r"|(?!\d+[.)] )\S.{0,80}\Z(?<!answer))",
     re.IGNORECASE | re.MULTILINE,
 )
 _PHRASE = re.compile(r"\b(?:the|my) (?:final |correct )?answer is\b:?", re.IGNORECASE)
+_VALUE = re.compile(r"\s*(?:[-$\\(*\d]|[A-Z]\b)")  # After that phrase, and no remark on an earlier answer.
+_NEXT_SENTENCE = re.compile(r"(?<=[\d$)}*][.!]) (?!Or\b|Maybe)[A-Z].*")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _DISPLAYED = re.compile(r"(?:\\\[|\$\$)\s*\n(.*?)(?:\\\]|\$\$)", re.DOTALL)
-_BOLD = re.compile(r"(?<![\w)])\*\*(\S.*?)\*\*")
+_BOLD = re.compile(r"(?<![\w)])\*\*([^\s*].{0,200}?)\*\*")
 _WRAPPED = re.compile(
     r"""(?:`+([^`]+)`+|\*([^*]+)\*|"([^"]+)"|'([^']+)'|\u201c(.+)\u201d|\u00ab(.+)\u00bb|\$+((?:\\\$|[^$])+)\$+"""
-    r"|\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\\text\w*\{([^{}]+)\})[.!]?",
+    r"|\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\\(?:text\w*|math(?:bf|rm)|boldsymbol)\{([^{}]+)\})[.!]?",
     re.DOTALL,
 )
-_FLOURISH = re.compile(r"\s*(?:I hope it is correct\.?|[\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]+)$")
+_EMOJI = "".join(map(chr, [*range(0x2600, 0x27C0), 0xFE0F, *range(0x1F300, 0x1FB00)]))
 _DELIMITERS = re.compile(r"\\[][(),; ]|\\q?quad|\\text|[${}*]")
 # Between two answers that are both meant: a list, or a hedge.
 _LISTING = re.compile(r"[\s,;]*(?:and\b\s*)?(?:\w+\s*=\s*)?|.{0,40}\b(?:or|maybe|perhaps|possibly)\b(?! rather).{0,40}")
-_OR_AFTER = re.compile(r"[\s,(]*or\b(?! rather| equivalently).*\d.*")
-_OR_BEFORE = re.compile(r"(-?[\d.]*\d)[\s,]*or\s*$")
+_OR_AFTER = re.compile(r"[\s,(]*or (?:maybe |perhaps )?(-?\d+)\)?")
+_OR_BEFORE = re.compile(r"(?<![\w.}])(-?\d+)[\s,]*or\s*$")
 _LONGEST_LIST = 20
 
 
@@ -39,24 +42,35 @@ class _Marked(NamedTuple):
 
 
 def final_answer(reply: str) -> str | None:
-    """Outside any reasoning, the last of: a box, answer tags, "Answer:" and "####". Failing those, "the answer is".
+    """Outside any reasoning, the last of: a box, answer tags, "Answer:", "####" and "the answer is".
 
     Answers that are offered side by side are all returned, with commas between them, so that a hedge earns nothing.
     """
     text = reply_format.without_reasoning(reply)
     tags = [_Marked(*tag.span(), tag[1]) for tag in reply_format.ANSWER.finditer(text)]
-    boxes, labels = list(_boxes(text)), list(_LABEL.finditer(text)) or list(_PHRASE.finditer(text))
-    label = labels[-1] if labels else None
-    marked = max(boxes, tags, key=lambda found: found[-1].start if found else -1)
+    marked = max(list(_boxes(text)), tags, key=lambda found: found[-1].start if found else -1)
+    labels, phrases = list(_LABEL.finditer(text)), list(_PHRASE.finditer(text))
+    if marked or labels:
+        phrases = [phrase for phrase in phrases if _VALUE.match(text, phrase.end())]
+    label = max([*labels, *phrases], key=re.Match.start, default=None)
+    stated = _after(label, text) if label and not (marked and label.start() < marked[-1].start) else None
     if not marked:
-        return label and _after(label, text)
-    is_later = label and label.re is _LABEL and label.start() > marked[-1].start
-    return (label and is_later and _after(label, text)) or _with_neighbours(marked, text)
+        return stated
+    boxed = _with_neighbours(marked, text)
+    return boxed if not stated or _retells(stated, boxed) else stated
+
+
+def _retells(sentence: str, answer: str) -> bool:
+    """As "She sold 72 clips." does 72."""
+    numbers = re.findall(r"-?\d[\d,]*(?:\.\d+)?", sentence)
+    is_plain = len(sentence.split()) > 2 and not re.search(r"\b(?:or|not|cannot)\b|n't", sentence)
+    return is_plain and answer.replace(",", "") in [number.replace(",", "") for number in numbers]
 
 
 def unwrapped(answer: str) -> str:
     """Without the emphasis, quotation marks or math delimiters around it."""
-    answer = (_FLOURISH.sub("", answer) or answer).strip()
+    answer = answer.strip()
+    answer = (answer if answer[-1:].isascii() else answer.rstrip(_EMOJI) or answer).strip()
     answer = _BOLD.sub(r"\1", answer.removesuffix(".") if answer.endswith("**.") else answer)
     while wrapped := _WRAPPED.fullmatch(answer):
         answer = wrapped[wrapped.lastindex or 0].strip()
@@ -81,7 +95,8 @@ def _after(label: re.Match[str], text: str) -> str:
     if label[0].count("**") % 2:  # The label's emphasis ends after it.
         rest = rest.replace("**", "", 1)
     displayed = _DISPLAYED.match(rest := rest.strip())
-    return _unlabelled(displayed[1] if displayed else rest.partition("\n")[0])
+    stated = displayed[1] if displayed else rest.partition("\n")[0]
+    return _unlabelled(_NEXT_SENTENCE.sub("", stated) if label.re is _PHRASE else stated)
 
 
 def _unlabelled(stated: str) -> str:
@@ -101,10 +116,10 @@ def _with_neighbours(marked: list[_Marked], text: str) -> str:
     answers = [_unlabelled(each.content) for each in marked[first:]]
     start, end = marked[first].start, marked[-1].end
     after = prose(end, end + len(text[end : end + 80].partition("\n")[0])).removesuffix(".").strip()
-    if quantities.is_known_unit(after):
-        answers[-1] += f" {after}"
-    elif _OR_AFTER.fullmatch(after):
-        answers.append(after.strip(" ,()").removeprefix("or").strip())
-    if before := _OR_BEFORE.search(prose(max(start - 40, 0), start)):
-        answers.insert(0, before[1])
+    if re.fullmatch(r"-?[\d.,]+", answers[-1]):  # Beside other values, "or" mostly brings another spelling.
+        if quantities.is_known_unit(after):
+            answers[-1] += f" {after}"
+        before = _OR_BEFORE.search(prose(max(start - 40, 0), start))
+        answers = [*before.groups(), *answers] if before else answers
+        answers += hedge.groups() if (hedge := _OR_AFTER.fullmatch(after)) else ()
     return ", ".join(dict.fromkeys(answers))

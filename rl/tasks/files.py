@@ -1,5 +1,6 @@
 """From files to their tasks."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable
 from pathlib import Path
@@ -54,7 +55,13 @@ def _read(name: str, columns: Columns, _version: object) -> tuple[Task, ...]:
             unused[parts.unused] = None
     if not tasks or (len(tasks) > 1 and not any(task.answers for task in tasks)):
         raise UserError(f"{name} holds no task. Give it a question and an answer for each.")
-    rights = choices.settle([readings for _, _, readings in with_options.values()])
+    if not columns.keeps_working and all(task.answers and values.is_listed(task.answers[0]) for task in tasks):
+        raise UserError(
+            f"{name}: every answer is a list in a text, such as {tasks[0].answers[0][:60]}. If any of its items is "
+            "right, name the column answers. If all are meant, grade them with your own env.checker."
+        )
+    has_convention = all(options.counts_from is not None for _, options, _ in with_options.values())
+    rights = choices.settle([readings for _, _, readings in with_options.values()], has_convention)
     for (index, (where, options, _)), right in zip(with_options.items(), rights, strict=True):
         if right is None:
             raise UserError(
@@ -74,7 +81,7 @@ def _read(name: str, columns: Columns, _version: object) -> tuple[Task, ...]:
 
 def _may_be_unanswerable(task: Task) -> Task:
     question = f'{task.question}\nIf the passage does not tell, the answer is "{_UNANSWERABLE}".'
-    return task._replace(question=question, answers=task.answers or (_UNANSWERABLE,))
+    return dataclasses.replace(task, question=question, answers=task.answers or (_UNANSWERABLE,))
 
 
 def _records(path: Path, columns: Columns) -> Iterable[Record]:
@@ -103,7 +110,8 @@ def _row(content: dict[str, Any], parts: Layout, columns: Columns) -> _Row:
     if isinstance(asked, dict) and "stem" in asked:  # ARC's
         asked, listed = asked["stem"], listed or [asked.get("choices")]
     system, question, reply = _turns(asked, ends_with_answer=parts.is_dialogue and not parts.answer)
-    systems = [*(values.text(own, "question") for own in _all(content, parts.system)), *system]
+    systems = [*(values.text(own, "question") for own in _all(content, parts.system) if isinstance(own, str)), *system]
+    subject = "\n\n".join([*system, question])
     passages = list(filter(None, map(values.passage, _all(content, parts.context))))
     for given, found, flag in [
         (columns.context, parts.context, "context"),
@@ -123,16 +131,20 @@ def _row(content: dict[str, Any], parts: Layout, columns: Columns) -> _Row:
     if listed and (options := choices.of_column(listed[0])) is None:
         question += "\n" + values.text(listed[0], "choices")
     elif _all(content, parts.options):
-        counts_from = int(parts.options[0][0].strip().endswith("1"))
+        counts_from = {"0": 0, "1": 1}.get(parts.options[0][0].strip()[-1])
         options = choices.of_texts([content[key] for (key,) in parts.options], counts_from=counts_from)
-    elif wrong := values.answers(list(map(values.from_cell, _all(content, parts.distractors))), "", True):
+    elif wrong := values.answers(list(map(values.from_cell, _all(content, parts.distractors))), "answers", True):
         options = choices.shuffled(question, [*answers[:1], *wrong])
     image = values.text(_one(content, parts.image, columns.image), "image") if columns.image else None
     shown = "\n\n".join([*(passage for passage in passages if passage not in question), question])
-    task = Task(shown, answers, image, "\n\n".join(dict.fromkeys(systems)) or None)
+    task = Task(shown, answers, image, "\n\n".join(dict.fromkeys(systems)) or None, subject=subject)
     if not (options and answers):
         return _Row(task, None, {})
     readings = choices.readings(options, answers, raw)
+    if len(set(next(iter(readings.values())))) > 1 and not columns.keeps_working:
+        raise ValueError(
+            "its answer names several options, of which one or all may be meant. Use your own env.checker."
+        )
     return _Row(task, options, {"text": readings["text"]} if parts.distractors else readings)
 
 

@@ -9,18 +9,23 @@ from esopt.rl.tasks import extraction, moments, quantities, symbolic
 
 _LONGEST, _MOST_ITEMS = 1000, 30
 _SENTENCE = re.compile(
-    r"(?!.*(?:\bnot\b|n't|\bnever\b))(?:[^\W\d][\w']*,? ){1,12}"
+    r"(?!.*(?:not\b|n't|\bnever\b))(?:[^\W\d][\w']*,? ){1,12}"
     r"(?:is|are|was|were|be|equals|has|have|makes|costs):? (.+)"
 )
 _WORDS = re.compile(r"[^\W\d_]+(?:\s+[^\W\d_]+)*")
 _NAME = re.compile(r"\\?[a-zA-Z]+(?:_\{?\w+\}?)?(?:\(\w\))?|\([a-z](?:, ?[a-z])+\)")
+_VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]")
+_WITH_REMARK = re.compile(r"(\S+(?: [a-z]+)?) \((?!.*\b(?:or|maybe|not)\b)[^()]*[-+*/=\\a-z][^()]* [^()]*\)")
+_BETWEEN = re.compile(r"(.+?) *(<=|<|\\leq?) *[a-z] *(<=|<|\\leq?) *(.+)")
+_IN_A_BASE = re.compile(r"(\d+)(_\d+)?")
 _RATIO = re.compile(r"[\d.]+(?: *: *[\d.]+)+")
 _ITEMS = r"\\cup(?![a-z])|,?\s+(?:and|or)\s|;|,(?!\d{3}(?!\d))|(?<!\d),"  # Not the comma of thousands.
 _BRACKETED = re.compile(r"([(\[])(.*)([)\]])")
 _SET = re.compile(r"\\?\{(.*?)\\?\}")
 _ASKS_FOR_A_RATIO = re.compile(r"\b(?:ratios?|odds)\b", re.IGNORECASE)
 _ASKS_FOR_AN_ORDER = re.compile(
-    r"\b(?:(?<!any )(?<!in )order(?!ed)|sort|arrange|respectively|(?:least|smallest|largest|greatest) to)\b",
+    r"\b(?:(?<!any )order(?! to\b| does| is\b| of a)|sort|arrange|respectively"
+    r"|(?:least|smallest|largest|greatest) to)\b",
     re.IGNORECASE,
 )
 
@@ -29,7 +34,11 @@ def as_asked(answer: str, question: str) -> str:
     """Spells out what only the question tells: that 2:10 is no time of day, or that the order in a list counts."""
     if _RATIO.fullmatch(text := extraction.unwrapped(answer).removesuffix(".")):
         return re.sub(" *: *", " : ", text) if _ASKS_FOR_A_RATIO.search(question) else answer
-    items = _split(text, _ITEMS) if "," in text and _ASKS_FOR_AN_ORDER.search(question) else []
+    items = (
+        _split(quantities.respelt(text[:_LONGEST]), _ITEMS)
+        if "," in text and _ASKS_FOR_AN_ORDER.search(question)
+        else []
+    )
     return f"({', '.join(items)})" if len(items) > 1 else answer
 
 
@@ -38,7 +47,7 @@ def equal(prediction: str, answer: str) -> float:
     if max(len(prediction), len(answer)) > _LONGEST:
         return float(prediction.split() == answer.split())
     one, other = (quantities.respelt(extraction.unwrapped(text)) for text in (prediction, answer))
-    sentence = _SENTENCE.fullmatch(one)
+    sentence = _SENTENCE.fullmatch(one) or _WITH_REMARK.fullmatch(one)
     return float(_same_lists(one, other) or bool(sentence and _same_lists(sentence[1], other)))
 
 
@@ -61,7 +70,7 @@ def _items(text: str) -> list[str]:
         items = members
     else:
         items = _split(text, _ITEMS)
-    return list(dict.fromkeys(item.replace(r"\pm", sign) for item in items for sign in "+-"))
+    return [each for item in items for each in dict.fromkeys(item.replace(r"\pm", sign) for sign in "+-")]
 
 
 def _same_lists(one: str, other: str) -> bool:
@@ -70,9 +79,17 @@ def _same_lists(one: str, other: str) -> bool:
     if (verdict := moments.same(one, other)) is not None:
         return verdict
     left, right = _items(one), _items(other)
+    if len(left) > len(right) == 1 and len({item.partition("=")[0].strip() for item in left if "=" in item}) == len(
+        left
+    ):
+        return bool(_same_tuples(f"({', '.join(left)})", other))  # As in x = 2, y = 3.
     if len(left) != len(right) or len(left) > _MOST_ITEMS:
         return False
-    return all(any(_same(a, b) for b in right) for a in left) and all(any(_same(a, b) for a in left) for b in right)
+    for item in left:
+        if (match := next((each for each in right if _same(item, each)), None)) is None:
+            return False
+        right.remove(match)
+    return True
 
 
 @functools.lru_cache(maxsize=2**10)
@@ -95,12 +112,29 @@ def _same_text(one: str, other: str) -> bool | None:
 
 
 def _same_equations(one: str, other: str) -> bool | None:
-    """`x = 5` and `2 + 3 = 5` both say 5."""
-    sides, plain = sorted((_split(text, r"(?<![<>!])=|\\in(?![a-z])") for text in (one, other)), key=len, reverse=True)
-    if len(sides) == 1 or len(plain) > 1:
+    """`x = 5` and `2 + 3 = 5` both say 5. So does a prediction's `m + n = 5`, but not an answer's."""
+    left, right = (_split(text, r"(?<![<>!])=|\\in(?![a-z])") for text in (one, other))
+    if (len(left) > 1) == (len(right) > 1):
         return None
-    values = sides[1:] if _NAME.fullmatch(sides[0]) else sides
-    return all(_same_lists(value, plain[0]) for value in values)
+    if len(right) > 1:
+        return all(_same_lists(one, value) for value in (right[1:] if _NAME.fullmatch(right[0]) else right))
+    is_named = _NAME.fullmatch(left[0]) or (_VARIABLE.search(left[0]) and not _VARIABLE.search(left[-1]))
+    return all(_same_lists(value, other) for value in (left[1:] if is_named else left))
+
+
+def _same_in_a_base(one: str, other: str) -> bool | None:
+    """Like a unit, the base may be left out."""
+    left, right = map(_IN_A_BASE.fullmatch, (one, other))
+    if not (left and right and (left[2] or right[2])):
+        return None
+    return left[1] == right[1] and (left[2] == right[2] or not (left[2] and right[2]))
+
+
+def _as_interval(text: str) -> str:
+    if not (between := _BETWEEN.fullmatch(text)):
+        return text
+    low, first, second, high = between.groups()
+    return f"{'(' if first == '<' else '['}{low}, {high}{')' if second == '<' else ']'}"
 
 
 def _same_tuples(one: str, other: str) -> bool | None:
@@ -109,7 +143,7 @@ def _same_tuples(one: str, other: str) -> bool | None:
         (match[1] + match[3], items)
         if (match := _BRACKETED.fullmatch(text)) and len(items := _split(match[2], ",")) > 1
         else None
-        for text in (one, other)
+        for text in map(_as_interval, (one, other))
     )
     if not (left and right):
         return False if left or right else None
@@ -132,6 +166,7 @@ def _proportions(text: str) -> list[Fraction] | None:
 _COMPARISONS: tuple[Callable[[str, str], bool | None], ...] = (
     _same_text,
     moments.same,
+    _same_in_a_base,
     _same_equations,
     _same_tuples,
     _same_ratios,
@@ -144,9 +179,10 @@ def _same_quantities(one: str, other: str) -> bool:
     if left.unit and right.unit and left.unit != right.unit:
         return False
     factors = [Fraction(left.scale, right.scale)]
-    if (is_percent := left.unit == ("%",)) != (right.unit == ("%",)):  # 50% is 0.5 too.
-        factors.append(factors[0] / 100 if is_percent else factors[0] * 100)
     a, b = map(quantities.number, (left.value, right.value))
+    if (is_percent := left.unit == ("%",)) != (right.unit == ("%",)):  # 50% is 0.5, or 50 without its unit.
+        is_a_share = is_percent and b is not None and abs(b) < 1
+        factors = [*factors[is_a_share:], factors[0] / 100 if is_percent else factors[0] * 100]
     if a is not None and b is not None:
         return any(a * factor == b for factor in factors)
     return any(symbolic.equal(left.value, right.value, factor) for factor in factors)

@@ -26,7 +26,7 @@ _ROUND = r"\(((?:[^()]|\([^()]*\))*)\)"
 _RESPELT = [
     (re.compile(pattern), spelling)
     for pattern, spelling in [
-        (r"\{,\}|,\\!", ","),
+        (r"\{,\}|,\\! ?", ","),
         (r"\\(?:left|right|displaystyle)(?![a-z])|\\!", ""),
         (r"(?<!\\)\\[,;: ]|\\q?quad", " "),
         (r"\^\s*(?:\\circ|\{\\circ\})|\\degree", "\u00b0"),
@@ -34,7 +34,11 @@ _RESPELT = [
         (r"\\[dt]frac", r"\\frac"),
         (r"\\frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
         (r"(?<=log)_(\d+)", r"_{\1}"),
-        (r"\\(?:text\w*|mathrm|mbox)\s*\{\s*([^{}]*?)\s*\}", rf"{_TEXT}\1"),
+        (r"\\(?:mathbf|boldsymbol)\{([^{}]*)\}|\\mathrm\{([ei])\}", r"\1\2"),
+        (r"\\(?:text\w*|mathrm|mbox)\s*\{\s*([^{}]*)\}", rf"{_TEXT}\1"),
+        (r"(?<=\d)_\{(\d+)\}", r"_\1"),
+        (r"\\approx|\u2248", "="),
+        (r"\b(sq|cu)\.", r"\1"),
         (rf"(?<!\\)sqrt\s*(?:{_ROUND}|([\d.]+|[a-z]))", r"\\sqrt{\1\2}"),
         (r"(?<![\\a-z])(pi|sin|cos|tan|log|ln)(?![a-z])", r"\\\1"),
         (r"\*\*", "^"),
@@ -76,6 +80,9 @@ _UNIT_PART = re.compile(r"[^\W\d_]+|\^\{-?\d\}|[/%\u00b0$\u20ac\u00a3\u00a2]")
 _WITH_UNIT = re.compile(rf"(.*?(?:[\d}})]|\\pi))(\s*)((?:(?!\^)(?:{_UNIT_PART.pattern})(?:\s|\^\{{-?\d\}})*+)++)")
 
 
+_REPEATING = re.compile(r"(-?)(\d*)\.(\d*)\\overline\{(\d+)\}")
+
+
 class Quantity(NamedTuple):
     value: str
     scale: int = 1  # From a word such as "million".
@@ -94,6 +101,10 @@ def respelt(text: str) -> str:
 
 def number(text: str) -> Fraction | None:
     """The value of a `respelt` decimal, fraction or mixed number, also in scientific notation."""
+    if repeating := _REPEATING.fullmatch(text):
+        sign, whole, once, period = repeating.groups()
+        size = (int(whole + once or 0) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(once)
+        return -size if sign else size
     if not (match := _NUMBER.fullmatch(text)):
         return None
     parts = {
@@ -112,7 +123,12 @@ def number(text: str) -> Fraction | None:
 
 def is_known_unit(text: str) -> bool:
     parts = _UNIT_PART.findall(text)
-    return bool(parts) and not _UNIT_PART.sub("", text).strip() and all(map(_is_known, parts))
+    return (
+        bool(parts)
+        and not _UNIT_PART.sub("", text).strip()
+        and all(map(_is_known, parts))
+        and _name(parts[0]) not in _SCALES
+    )
 
 
 def split(text: str) -> Quantity:
@@ -155,9 +171,11 @@ def _is_unit(value: str, gap: str, unit: str) -> bool:
         return False
     if any(part == "or" or (not _is_known(part) and _NO_UNIT.fullmatch(part.lower())) for part in parts):
         return False
+    if any(len(part) == 1 and part.isalpha() and part != "a" and not _is_known(part) for part in parts):
+        return False
     first = parts[0]
     if _TEXT in gap or not first.isalpha():
         return first != "/"
     if _is_known(first):
         return len(first) > 1 or bool(gap and re.fullmatch(_DIGITS, value.lstrip("-")))
-    return bool(gap) and len(first) > 2 and bool(re.search("[aeiou]", first.lower()))
+    return bool(gap) and len(first) > 2 and first.islower() and bool(re.search("[aeiou]", first))

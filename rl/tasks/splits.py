@@ -55,7 +55,9 @@ def _load(path: str, columns: Columns, for_training: bool, is_divided: bool, _ve
     tasks = list(files.read_tasks(path, columns))
     if is_divided:
         # By content, so that the order of the rows does not matter, and a repeated question stays on one side.
-        of_tasks = list(map(_subject, tasks))
+        of_tasks = [_digest(task.image or _plain(task.subject)) for task in tasks]
+        if len(set(of_tasks)) < 2:  # One question, about many passages.
+            of_tasks = [_digest(task.image or _key(task)[0]) for task in tasks]
         subjects = sorted(set(of_tasks))
         if len(subjects) < 2:
             raise UserError(f"{path} has too few different tasks to hold any out. Add some, or give env.eval_file.")
@@ -66,9 +68,13 @@ def _load(path: str, columns: Columns, for_training: bool, is_divided: bool, _ve
     return Split(shards.find(path)[0], tuple(tasks), for_training or is_divided)
 
 
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
 def _key(task: Task) -> tuple[str, str | None]:
-    return " ".join(f"{task.system or ''} {task.question}".casefold().split()), task.image
+    return _plain(f"{task.system or ''} {task.question}"), task.image
 
 
-def _subject(task: Task) -> bytes:
-    return hashlib.sha256((task.image or _key(task)[0]).encode()).digest()
+def _digest(subject: str) -> bytes:
+    return hashlib.sha256(subject.encode()).digest()

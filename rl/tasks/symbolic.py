@@ -22,6 +22,9 @@ _DIGITS = 300  # To which two values must agree.
 # The parser would multiply numbers that stand side by side, drop a number's base, and read words as products.
 _NO_FORMULA = re.compile(r"\d\s+\d|(?<![\w{])\d+_|(?<![\\{a-zA-Z])[a-zA-Z]{5}")
 _DECIMAL = re.compile(r"\d*\.\d+(?:[eE][-+]?\d{1,3})?|\d+[eE][-+]?\d{1,3}(?!\d)")
+_MIXED = re.compile(r"(?<![\w.^])(\d+) ?(\\frac\{\d+\}\{\d+\})")
+# The parser takes any two numbers side by side for a mixed one, so that 2(3) would be 5.
+_IMPLIED_PRODUCT = re.compile(r"([\d)]|\}\{\d+\}) ?(?=\{?\(|\\(?:frac|sqrt|binom|log|ln|sin|cos|tan|lfloor|lceil))")
 # Where formulas are compared. Of both signs and of many sizes, and none of them special.
 _POINTS = ("37/53", "-181/79", "1409/107", "-19/977", "-70001/61", "90007/71")
 
@@ -55,7 +58,8 @@ def _comparer() -> Callable[..., bool]:
     def parse(text: str) -> Any:
         tidying = latex2sympy2.NormalizationConfig(malformed_operators=True, boxed="none")
         config = latex2sympy2.ConversionConfig(lowercase_symbols=False)
-        exact = _DECIMAL.sub(_as_fraction, " ".join(text.split()))
+        exact = _DECIMAL.sub(_as_fraction, _MIXED.sub(r"(\1+\2)", " ".join(text.split())))
+        exact = _IMPLIED_PRODUCT.sub(r"\1\\cdot ", exact)
         parsed = latex2sympy2.latex2sympy(exact, normalization_config=tidying, conversion_config=config)
         return parsed.xreplace({symbol: sympy.I for symbol in parsed.free_symbols if symbol.name == "i"})
 

@@ -17,6 +17,7 @@ from esopt.rl.tasks.records import IsHeader, Record
 _DELIMITERS = ",\t;|"
 _MOST_TITLE_LINES = 30
 _FENCE = re.compile(r"```\w*\s*")
+_RULE = re.compile(r"[|: ]*---[-|: ]*")  # Under the header of a Markdown table.
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _KEPT_AS_TEXT = re.compile(r'="([^"]*)"')  # How a spreadsheet is told to keep 007.
 
@@ -42,12 +43,10 @@ def find_header(text: str, is_header: IsHeader) -> Header | None:
     is_fenced = False
     for number, line in enumerate(text[: 2**16].split("\n")[: _MOST_TITLE_LINES + 1], 1):
         is_fenced ^= bool(_FENCE.fullmatch(line))
-        delimiter = ","
-        with contextlib.suppress(csv.Error):  # It has one column.
-            delimiter = csv.Sniffer().sniff(line.replace('"', ""), _DELIMITERS).delimiter
-        names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        if header := _header(number, delimiter, names, is_header):
-            return header._replace(is_fenced=is_fenced)
+        for delimiter in _DELIMITERS:  # The names tell which. A sniffer would go by a comma inside one.
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if header := _header(number, delimiter, names, is_header):
+                return header._replace(is_fenced=is_fenced)
     return None
 
 
@@ -97,7 +96,7 @@ def _rows(text: str, header: Header, path: Path, quoted: bool) -> Iterator[tuple
             return
         if header.is_fenced and len(cells) == 1 and _FENCE.fullmatch(cells[0]):
             is_prose = not is_prose
-        elif not is_prose:
+        elif not (is_prose or (header.delimiter == "|" and _RULE.fullmatch("|".join(cells)))):
             yield place, [kept[1] if (kept := _KEPT_AS_TEXT.fullmatch(cell)) else cell for cell in cells]
 
 

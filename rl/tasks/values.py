@@ -8,6 +8,7 @@ import warnings
 from typing import Any
 
 from esopt.rl.tasks import extraction, records
+from esopt.rl.tasks.records import Numeral
 
 _AFTER_WORKING = re.compile(r"(?:(?:^|\n)####[ \t]*|[ ]####[ \t]*(?=[-$\d]))(\S.*)\Z")  # GSM8K's
 _THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+(?:\.\d+)?")
@@ -43,7 +44,7 @@ def from_cell(value: Any) -> Any:
             with warnings.catch_warnings(action="ignore"):  # Of LaTeX's backslashes.
                 if _LISTED.fullmatch(value):
                     return list(map(ast.literal_eval, re.findall(_LITERAL, value)))
-                parsed = ast.literal_eval(_ARRAY.sub(r"\1", value.strip()))
+                parsed = ast.literal_eval(_ARRAY.sub(r"\1", value.strip()).replace("}\n {", "}, {"))
             return parsed if isinstance(parsed, list | dict) else value
     return value
 
@@ -85,12 +86,31 @@ def passage(value: Any) -> str:
 
 def answers(value: Any, column: str, keeps_working: bool) -> tuple[str, ...]:
     """Empty for a question that its passage does not answer."""
-    if isinstance(value, str) and ((_LISTED.fullmatch(value) and column.endswith("s")) or "'text': " in value[:30]):
-        value = from_cell(value)
+    if isinstance(value, bool):
+        return ("true", "yes") if value else ("false", "no")
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        parsed = from_cell(value)
+        is_object = isinstance(parsed, dict) and any(
+            isinstance(fields(parsed).get(name), list) for name in _ANSWER_FIELDS
+        )
+        value = parsed if is_object or (column.endswith("s") and is_listed(value)) else value
+    if (
+        isinstance(value, list)
+        and not column.endswith("s")
+        and sum(isinstance(each, Numeral | int) for each in value) > 1
+    ):
+        raise ValueError(
+            f"its answer {', '.join(map(str, value))[:60]} may be one sequence or several right answers. Write the "
+            "former as a text, or name the column answers for the latter."
+        )
     if dialogue := messages(value):
         value = dialogue[-1][1]
     finals = (_final(text(each, "answer"), column in _WITH_WORKING, keeps_working) for each in _listed(value))
     return tuple(dict.fromkeys(finals))
+
+
+def is_listed(cell: str) -> bool:
+    return bool(_LISTED.fullmatch(cell))
 
 
 def _listed(value: Any) -> list[Any]:
@@ -104,11 +124,12 @@ def _listed(value: Any) -> list[Any]:
 def _final(answer: str, may_be_worked: bool, keeps_working: bool) -> str:
     if match := _AFTER_WORKING.search(answer):
         return match[1].replace(",", "") if _THOUSANDS.fullmatch(match[1]) else match[1]
-    if keeps_working or not (may_be_worked or extraction.is_boxed(answer)):
+    is_prose = len(answer) > 20 and _PROSE.search(answer[:500])
+    if keeps_working or not (may_be_worked or is_prose or extraction.is_boxed(answer)):
         return answer
     if final := extraction.final_answer(answer):
         return final
-    if _PROSE.search(answer[:500]):
+    if may_be_worked and is_prose:
         raise ValueError(
             'its answer is a worked solution that marks no result. End it with \\boxed{...} or a line "Answer: ...", '
             "name the column of results with env.answer_column, or grade it with your own env.checker."

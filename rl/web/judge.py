@@ -2,6 +2,7 @@
 
 import functools
 import importlib.resources
+import importlib.util
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -60,7 +61,7 @@ def check(model: str | None, names: Sequence[str]) -> None:
 
 @functools.cache
 def _judged(family: str) -> set[str]:
-    if family not in _CONFIGS:
+    if family not in _CONFIGS or not importlib.util.find_spec("webarena"):  # Then they are another module's tasks.
         return set()
     package, file, number = _CONFIGS[family]
     configs = json.loads(importlib.resources.files(package).joinpath(file).read_bytes())

@@ -137,7 +137,9 @@ def test_a_generation_takes_under_10_dispatches_at_any_depth(tmp_path, monkeypat
     def play(population, draw):
         for members in chunks:
             population.weights(members)
-        return [[types.SimpleNamespace(total_reward=member)] for member in range(population.size)]
+        return [
+            [types.SimpleNamespace(total_reward=member / 2, reward_size=member)] for member in range(population.size)
+        ]
 
     for layers in (1, 4):
         tensors = start(layers, dtype)

@@ -101,8 +101,8 @@ def test_a_sweep_reports_skills_and_collapse_for_es_too(tmp_path, caplog):
     assert all(title in page for title in ("<h2>Skills", "<h2>Collapse", "Rank correlation"))
     by_es, _ = diagnostics.skills(results)
     ends = [runs.metrics(tmp_path / f"cells/es-1/seed-{seed}")[-1] for seed in (0, 1)]
-    assert by_es["eval/reads"].mean == pytest.approx(sum(end["eval/reads"] for end in ends) / 2)
-    assert by_es["share"].mean == pytest.approx(0.5) and "hardly depends on its input" in caplog.text
+    assert by_es["eval/reads"].median == pytest.approx(sum(end["eval/reads"] for end in ends) / 2)
+    assert by_es["share"].median == pytest.approx(0.5) and "hardly depends on its input" in caplog.text
     for found, successes in zip(results.found, [(1, 2), (4, 3)], strict=True):
         for run, success in zip(found.runs.values(), successes, strict=True):
             run["curve"][-1]["success"], run["series"]["collapse/mi"] = success, [(0, 9 * success), (1, -success)]

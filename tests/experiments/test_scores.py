@@ -39,6 +39,7 @@ class Endless(Flagged):
 
 class Listed:
     max_new_tokens = 2
+    keys_follow_seeds = True
 
     def __init__(self, task_file="tasks.txt", keys=True):
         self.tasks = open(task_file).read().split()
@@ -50,6 +51,10 @@ class Listed:
 
     def step(self, reply):
         return "", float(self.task.startswith("easy")), True, False, {}
+
+
+class Drawn(Listed):
+    keys_follow_seeds = False
 """
 
 
@@ -62,7 +67,7 @@ def mine(tmp_path, monkeypatch):
 
 def config(model_folder, name, **changes):
     defaults = {"eval_tasks": None, "rollout__max_context": None, "steps": 1, "traces": 100}
-    return runs.config(model_folder, env__name=str(name), **defaults | changes)
+    return runs.config(model_folder, **defaults | {"env__name": str(name)} | changes)
 
 
 def test_an_evaluation_file_is_played_whole_or_as_a_stated_sample(model_folder, mine, caplog):
@@ -166,10 +171,12 @@ def test_tasks_of_both_files_are_left_out_of_training(model_folder, mine, name, 
         {"env__train_file": "tasks.txt"},
         {"env__train_file": "tasks.txt", "env__args": {"keys": False}},
         {"env__args": {"keys": False}},
+        {"env__train_file": "more.txt", "env__name": "mine.py:Drawn"},
     ],
 )
 def test_what_may_have_been_trained_on_is_not_called_held_out(model_folder, mine, changes, capsys):
     (mine / "tasks.txt").write_text("a b c")
+    (mine / "more.txt").write_text("a b c d e")
     esopt.train(config(model_folder, "mine.py:Listed", **changes), "run")
     assert "step 1: evaluation" in capsys.readouterr().err
     assert "held-out" not in (mine / "run/report.html").read_text().lower()

@@ -48,7 +48,7 @@ def test_a_save_that_cannot_be_read_back_does_not_count_and_costs_no_older_one(c
 
     def save_badly(*arguments, **options):
         save(*arguments, **options)
-        shutil.rmtree(copy / "checkpoints/4/params/ocdbt.process_0")
+        change_a_weight(copy / "checkpoints/4")
 
     monkeypatch.setattr(checkpoints.ocp, "save_checkpointables", save_badly)
     with pytest.raises(esopt.UserError, match="had just been written"):
@@ -79,7 +79,7 @@ def test_damage_is_noticed_and_a_resume_falls_back(config, unbroken, copy, damag
         with pytest.raises(esopt.UserError, match="checkpoints/4 cannot be read"):
             use(copy)
     esopt.train(config, copy)
-    assert "Falling back on that of step 2" in caplog.text
+    assert "Falling back on that of step 2" in caplog.text and list(copy.glob("checkpoints/4.damaged-*"))
     runs.assert_same_run(copy, unbroken)
 
 
@@ -153,6 +153,7 @@ def test_an_export_prompts_samples_and_stops_as_the_policy_did(tmp_path, templat
     shutil.copy(tmp_path / "run/history.jsonl", tmp_path / "log")
     for out in (esopt.export(tmp_path / "run", tmp_path / "out"), esopt.replay(tmp_path / "log", tmp_path / "replay")):
         chat = Pretrained.find(ModelConfig(name=str(out))).chat
+        assert chat.decode(chat.whole_reply("The")) == "The"
         prompt = chat.decode(chat.opening("Hi"), keep_control=True)
         assert prompt.startswith('It\'s "é"\n 2024') and prompt.endswith("</think>\n\n") and not chat.thought_opening
         assert "strftime" not in (out / "chat_template.jinja").read_text()

@@ -51,7 +51,14 @@ def test_a_reply_gets_its_right_reward(tmp_path, case):
         ("\\boxed{3}\n\nAnswer:", "3"),
         ("<answer>It is \\boxed{3}</answer>", "3"),
         ("<answer>Answer: 3</answer>", "3"),
-        ("\\boxed{3} million.", "3 million"),
+        ("\\boxed{3} km.", "3 km"),
+        ("\\boxed{3} dozen.", "3"),
+        ("$\\boxed{\\frac12}$ or 0.5.", "\\frac12"),
+        ("\\boxed{4} or more days with 3 men", "4"),
+        ("\\boxed{6}\nWait, I erred. The final answer is 7. I hope this helps!", "7."),
+        ("\\boxed{12}\n#### 3. **Verify**\nIt works.", "12"),
+        ("\\boxed{72}\n\n**Answer:** She sold 72 clips altogether.", "72"),
+        ("**Correct Answer:** B", "B"),
         ("$\\boxed{3}$ in total", "3"),
         ("\\boxed{3} and again \\boxed{3}", "3"),
         ("\\boxed{3} or maybe \\boxed{4}", "3, 4"),
@@ -95,10 +102,20 @@ x > 2 | 2 < x
 3 + 4i | 4i + 3 | (2+i)^2
 2^{10} | 1024 | 2^10
 \log_2 8 | 3
+6 | 2(3) | 2\sqrt{9} | (2)(3) | \frac{4}{2}(3) | 3\log_2 4 | 3!
+73 | \mathbf{73} | 73 (48 + 25)
+52_8 | 52_{8} | 52
+11,\! 111,\! 100 | 11111100
+\frac{2}{3} | 2\left(\frac{1}{3}\right) | 0.\overline{6}
+2, 3 | 2\text{ or }3
+x \in [-2, 7) | -2 \le x < 7
 \sin^2 x + \cos^2 x | 1
 """
 UNEQUAL = r"""
--5 | 5 | 5 or 6 | 5 million | 5 squared | not 5 | more than 5 | It is not 5 | 5 and a half | 5x | 5! | 5_8 | 5_9 | 5 \pi
+-5 | 5 | 5 or 6 | 5 million | 5 squared | not 5 | more than 5 | It is not 5 | 5 and a half | 5x | 5! | 5 \pi
+5 | 5\text{k} | 5\mathrm{i} | 2(3) | It cannot be 5 | 5 July
+5_8 | 5_9
+1, 1, 2 | 1, 2, 2 | 1, 2
 1/2 | 12 | -0.5 | 0.5000001 | 1 2
 \frac{1}{3} | 0.333333 | 0.3333333333333333333
 \pi | 3.14159265358979 | \pi + 10^{-40} | \frac{22}{7}
@@ -129,7 +146,7 @@ def test_spellings_of_one_value_are_equal_both_ways():
     assert not [
         (a, b)
         for a, b in pairs(EQUAL)[0]
-        if not (mathematics.equal(b, a) and (" has " in b or mathematics.equal(a, b)))
+        if not (mathematics.equal(b, a) and (" has " in b or "(48" in b or mathematics.equal(a, b)))
     ]
 
 
@@ -193,7 +210,11 @@ def test_a_unit_may_be_respelt_or_left_out_but_not_changed(data, number, unit, o
     assume(unit != other)
     right, same, changed = (f"{number} {data.draw(st.sampled_from(names))}" for names in (unit, unit, other))
     for checker in (mathematics.equal, checkers.exact):
-        assert (checker(same, right), checker(str(number), right), checker(changed, right)) == (1, 1, 0)
+        assert (checker(same, right), checker(str(number), right), checker(changed, right)) == (
+            1,
+            checker is mathematics.equal or "egg" not in right,
+            0,
+        )
 
 
 @pytest.mark.parametrize(
@@ -217,6 +238,9 @@ def test_the_question_tells_a_ratio_from_a_time_and_a_sequence_from_a_set(tmp_pa
         ("exact", " new  York.", "New York", 1),
         ("exact", "7", "007", 0),
         ("exact", "18 dollars", "18", 1),
+        ("exact", "4", "4 July", 0),
+        ("exact", "12", "12 angry men", 0),
+        ("exact", "18.00", "18", 1),
         ("exact", "3 million", "3", 0),
         ("exact", "-18", "18", 0),
         ("exact", "1.10", "1.1", 0),
@@ -238,7 +262,10 @@ def test_rewards_for_text(name, prediction, answer, right):
 @pytest.mark.parametrize("checker", ["exact", "math", "anls"])
 def test_an_option_is_named_by_its_letter_its_text_or_both(tmp_path, checker):
     row = {"question": "?", "choices": ["Trout", "A whale", "B", "Wasp"], "answer": 1}
-    right, wrong = ["B", "b.", "(B)", "**B**", "B. A whale", "B) whale", "Option B", "a whale"], ["A", "C", "1", ""]
+    right, wrong = (
+        ["B", "b.", "(B)", "**B**", "B. A whale", "B) whale", "Option B", "[B]", "A whale (B)", "a whale"],
+        ["A", "C", "1", ""],
+    )
     wrong += ["A. Whale trout", "B. Trout", "D. A whale", "B or C", "B, C", "Bass"]
     assert [reply for reply in right + wrong if reward(tmp_path, row, f"Answer: {reply}", checker)] == right
 
@@ -246,6 +273,11 @@ def test_an_option_is_named_by_its_letter_its_text_or_both(tmp_path, checker):
 def test_an_answer_that_cannot_be_computed_is_wrong_and_the_next_is_checked():
     assert mathematics.equal("9^{9^{9^{9}}}", "1") == 0
     assert mathematics.equal("2^{3}", "8") == 1
+
+
+def test_a_prediction_may_say_what_its_value_is_of():
+    assert mathematics.equal("m + n = 73", "73") and not mathematics.equal("73", "m + n = 73")
+    assert mathematics.equal("x = 2, y = 3", "(2, 3)") and not mathematics.equal("0.5%", "0.5")
 
 
 def test_a_users_checker(tmp_path):

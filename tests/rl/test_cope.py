@@ -29,7 +29,7 @@ class Scripted:
         return self.left.pop(0), {}
 
     def step(self, reply):
-        return self.left.pop(0), 1, not self.left, False, {}
+        return self.left.pop(0), 1, not self.left, False, {"success": True}
 
 
 def text_episode(chat, **arguments):

@@ -188,7 +188,7 @@ def test_sampled_ids_win_over_the_template_and_the_tokenizer(model):
     record = episode.trajectory()
     assert record.tokens[record.action_mask].tolist() == [*split_up, tiny.END]
     assert (record.tokens == tiny.END).sum() == 4
-    assert record.success and record.rewards.tolist() == [0, 0.5]
+    assert record.success is None and record.rewards.tolist() == [0, 0.5]
 
 
 FAULTS = {

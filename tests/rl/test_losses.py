@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from esopt.rl import ties
 from esopt.rl.gradients import advantages, losses
 
 RNG = np.random.default_rng(0)
@@ -88,7 +89,7 @@ def test_group_advantages(divide):
 def test_float32_rewards_that_differ_only_by_rounding_are_tied():
     tenth, fifth, both = map(float, np.array([0.1, 0.2, 0.3], np.float32))
     assert tenth + fifth != both
-    assert advantages.has_signal(np.array([[tenth + fifth, both], [0.3, 0.30001]])).tolist() == [False, True]
+    assert ties.differ(np.array([[tenth + fifth, both], [0.3, 0.30001]])).tolist() == [False, True]
 
 
 def slow_gae(rewards, values, gamma, lam):

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 import esopt
 from esopt.launch import cli
-from esopt.rl.tasks import shards
+from esopt.rl.config import EnvConfig
+from esopt.rl.tasks import shards, splits
 from esopt.rl.tasks.columns import Columns
 from esopt.rl.tasks.files import read_tasks
 from esopt.rl.tasks.task import Task
@@ -105,7 +106,7 @@ def test_the_known_cases():
         {"question": "Mammal?", "choices": {"text": ANIMALS, "label": ["1", "2", "3"]}, "answerKey": "2"},
         {"question": "Mammal?", "choices": LISTED, "answerKey": "B"},
         {"question": "Mammal?", **dict(zip("ABC", ANIMALS, strict=True)), "answer": "(b)"},
-        {"question": "Mammal?", **dict(zip(("opa", "opb", "opc"), ANIMALS, strict=True)), "cop": 1},
+        {"question": "Mammal?", **dict(zip(("opa", "opb", "opc"), ANIMALS, strict=True)), "cop": "b"},
         {"sentence": "Mammal?", **{f"option{n}": text for n, text in enumerate(ANIMALS, 1)}, "answer": "2"},
         {"ctx": "Mammal?", "endings": ANIMALS, "label": "1"},
     ],
@@ -174,6 +175,35 @@ USER, REPLY = {"role": "user", "content": "Age?"}, {"role": "assistant", "conten
 )
 def test_nothing_that_the_model_needs_is_dropped(tmp_path, row, question):
     assert read(tmp_path, lines(row)) == (Task(question, ("old",)),)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lines({"question": "Sort", "answer": [1, 2]}), "one sequence or several"),
+        (lines({"question": "Select all", "choices": ANIMALS, "answer": ["A", "C"]}), "several options"),
+        (lines({"question": "?", "answerA": "x", "answerB": "y", "answerC": "z", "label": "1"}), "from 0 or from 1"),
+        (table({"question": "Who?", "answer": ["Bob", "Robert"]}), "name the column answers"),
+    ],
+    ids=range(4),
+)
+def test_what_may_mean_two_things_is_refused(tmp_path, content, message):
+    with pytest.raises(esopt.UserError, match=message):
+        read(tmp_path, content)
+
+
+def test_objects_in_a_tables_cells(tmp_path):
+    prompt = f"[{ {'role': 'system', 'content': 'Be brief.'} }\n {USER}]"
+    row = {"prompt": prompt, "answer": "{'answer_start': array([5]), 'text': array(['old'], dtype=object)}"}
+    assert read(tmp_path, table(row)) == (Task("Age?", ("old",), system="Be brief."),)
+
+
+def test_showing_a_passage_or_options_does_not_change_what_is_held_out(tmp_path):
+    rows = ({"question": f"q{n}", "context": f"c{n}", "choices": [str(n), "x"], "answer": "A"} for n in range(50))
+    (tmp_path / "a").write_bytes(lines(*rows))
+    configs = (EnvConfig(train_file=str(tmp_path / "a"), context_column=own, choices_column=own) for own in (None, "-"))
+    shown, hidden = ([task.subject for task in splits.load(config, "eval").tasks] for config in configs)
+    assert shown == hidden and len(shown) == 10
 
 
 def test_an_image_in_a_message_is_refused(tmp_path):

@@ -51,6 +51,7 @@ def read(folder, name, content, columns=Columns()):  # noqa: B008
         ("a.csv", table(rows=PAIRS[:2]) + table(rows=PAIRS[2:], quoting=csv.QUOTE_ALL)),
         ("a.csv", table().replace("007", '"=""007"""')),
         ("a.csv", table(("", "Answer", "Question"), [(1, a, q) for q, a in PAIRS])),
+        ("a.csv", table(("question", "answer", "source (a, b, c)"), delimiter=";")),
         ("a.tsv", table(delimiter="\t")),
         (
             "a.md",
@@ -58,7 +59,7 @@ def read(folder, name, content, columns=Columns()):  # noqa: B008
         ),
         ("a.csv", table(("question", "answer", "note"), [(*pair, "x" * index) for index, pair in enumerate(PAIRS)])),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_file_as_people_save_it_gives_the_clean_tasks(tmp_path, name, content):
     assert read(tmp_path, name, content) == TASKS
@@ -84,7 +85,7 @@ def test_parquet(tmp_path):
         ("Use #### for h4", ("Use #### for h4",)),
         ("[1, 2]", ("[1, 2]",)),
         ({"text": ["a"], "answer_start": [3]}, ("a",)),
-        (False, ("false",)),
+        (False, ("false", "no")),
         (0, ("0",)),
     ],
 )

@@ -86,11 +86,11 @@ def test_qa(tmp_path):
         esopt.train("qa", tmp_path / "run")
 
 
-def test_a_run_warns_of_evaluation_tasks_that_it_trains_on(tmp_path, model_folder, caplog):
+def test_a_run_knows_a_task_of_both_files_whatever_its_case(tmp_path, model_folder, caplog):
     (tmp_path / "eval.csv").write_text("question,answer\nWHAT is  3 * 7?,21\nNew?,1")
     settings = agent_tasks.write_sums(tmp_path) | {"env.name": "qa", "env.eval_file": str(tmp_path / "eval.csv")}
     assert esopt.train(runs.config(model_folder, steps=0, **settings), tmp_path / "run")["eval/episodes"] == 2
-    assert "1 of the 2 evaluation tasks also occur in training" in caplog.text
+    assert "1 of the 2 evaluation tasks are among training's too" in caplog.text
 
 
 def test_a_gymnasium_environment():

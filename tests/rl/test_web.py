@@ -91,7 +91,7 @@ def site(tmp_path_factory):
 @pytest.mark.needs("browser")
 def test_a_browsergym_task_is_scored_by_its_own_judge(site):
     env, *_ = site
-    assert env.pool.rules.task_keys == {"webarena.0"}
+    assert env.pool.rules.task_keys == ("webarena.0",)
     for goods, reward in [("pens", 1), ("pencils", 0)]:
         page = env.reset()
         assert page.startswith("Shop &lt;b>\n") and page.endswith("Task: What do pens cost?") and "unseen" not in page
