@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+import secrets
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -86,11 +87,12 @@ def save(folder: AnyPath, step: int, state: Any, metrics: dict[str, float], keep
     context, parts = ocp.Context(), _parts(state)
     context.array.saving.use_compression = False  # Weights hardly compress.
     hosts.from_first(lambda: _tidy(folder))
+    token = hosts.from_first(lambda: secrets.token_hex(16))
     text = {"learned": dataclasses.asdict(state.learned)} if isinstance(state, PromptState) else {}
     whole = mesh.to_whole(parts)
     metadata = checksums.sealed({"metrics": metrics, "tensors": _checksums(whole), **text})
     try:
-        with hosts.all_at_once(), storage.writing(folder), storage.plainly_named(folder) as name, context:
+        with hosts.all_at_once(), storage.writing(folder), storage.plainly_named(folder, token) as name, context:
             # Orbax wants some array, even of a state that is all text.
             ocp.save_checkpointables(
                 f"{name}/{step}", whole or {"step": {"step": np.array(step)}}, custom_metadata=metadata

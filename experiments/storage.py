@@ -8,7 +8,6 @@ import os
 import re
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from esopt.experiments import folders
 from esopt.models.errors import Unreachable, UserError, is_out_of_memory, writing_to
 
 LOCK = ".lock"
+_PLAIN = re.compile(r"(?!.*__lock)[\w/.,=+-]*", re.ASCII)
 _DENIALS = re.compile(r"Forbidden|PERMISSION_DENIED|UNAUTHENTICATED|[Cc]redentials|, 401$")
 _REFUSALS = re.compile(r"Bad Request|INVALID_ARGUMENT|, 4(?!08|29)\d\d$")  # The same request would be refused again.
 _BUGS = (AssertionError, AttributeError, ImportError, NameError, NotImplementedError, TypeError)
@@ -131,14 +131,21 @@ def writing(path: AnyPath) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def plainly_named(folder: AnyPath) -> Iterator[str]:
-    """Another name for the `folder`, for Orbax and TensorStore, which take some characters for a pattern or a URL's."""
-    if not isinstance(folder, Path):
+def plainly_named(folder: AnyPath, token: str | None = None) -> Iterator[str]:
+    """A name for the `folder` that is safe with Orbax, which takes some characters for a pattern.
+
+    Processes that give one random `token` get one name, as a save needs. So it is not under TMPDIR, which may differ.
+    """
+    if not isinstance(folder, Path) or _PLAIN.fullmatch(str(folder)):
         yield str(folder)
         return
-    with tempfile.TemporaryDirectory(prefix="esopt-") as scratch:
-        (link := Path(scratch, "link")).symlink_to(folder.absolute())
+    link = Path("/tmp", f"esopt-{token or secrets.token_hex(16)}")
+    with writing_to(link), contextlib.suppress(FileExistsError):  # Another process of this host was quicker.
+        link.symlink_to(folder.absolute())
+    try:
         yield str(link)
+    finally:
+        link.unlink(missing_ok=True)
 
 
 def _contents(path: BucketPath) -> bytes:

@@ -13,12 +13,12 @@ from absl import logging
 from esopt.experiments import combinations, meshes, starts
 from esopt.experiments.config import PROMPT_LEARNERS, Config, as_json, run_settings
 from esopt.experiments.loading import ConfigSource, load_config
-from esopt.experiments.memory_plan import footprint, gpus
+from esopt.experiments.memory_plan import footprint, gpus, programs
 from esopt.models import hub, small
 from esopt.models.architecture import read_architecture
 from esopt.models.config import SMALL
 from esopt.models.errors import UserError
-from esopt.rl import chunking, workers
+from esopt.rl import workers
 from esopt.rl.envs import device_protocol, registry
 
 _MOST_SIMULATED = 256
@@ -98,8 +98,7 @@ def _model_and_context(config: Config) -> tuple[dict[str, Any], int]:
         folder, _ = hub.locate(config.model.name, config.model.revision, only_config=True)
         description = hub.read_json(folder / "config.json")
     limit = read_architecture(description, config.model.name).max_positions
-    context = config.rollout.max_context or chunking.first_context(config.sampling.max_new_tokens or 1, limit)
-    return description, env.tokens if env else min(context, limit)
+    return description, env.tokens if env else programs.context_of(config, limit)
 
 
 def _measure(request: footprint.Request) -> dict[str, Any]:

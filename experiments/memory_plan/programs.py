@@ -89,7 +89,9 @@ def _policy_gradients(config: Config, model: Pretrained, params: Params) -> _Tra
     assert isinstance(algorithm, GRPO | PPO)
     learner, groups = algorithm.learner, math.ceil(config.tasks_per_step / settings.minibatches)
     state = learner.abstract_state(params)
-    gradient, totals, reference = learner.backward.lower(_as_compiled(state.parts), groups, _context(config))
+    gradient, totals, reference = learner.backward.lower(
+        _as_compiled(state.parts), groups, context_of(config, model.architecture.max_positions)
+    )
     optimizers = enumerate(learner.lower_optimizers(state, totals.gradients))
     return _Training(
         {"optimizer": state._replace(params={}), "reference": _in_type(reference, config.model.dtype)},
@@ -157,14 +159,15 @@ def lower_decode(
     )
 
 
-def _context(config: Config) -> int:
-    assert config.rollout.max_context is not None
-    return config.rollout.max_context
+def context_of(config: Config, limit: int) -> int:
+    """The tokens of an episode that chunks are sized for, under the model's `limit`."""
+    return min(config.rollout.max_context or chunking.first_context(config.sampling.max_new_tokens or 1, limit), limit)
 
 
 def describe(config: Config, memory: float) -> Run:
     """With every context at its longest, on devices of so many bytes of `memory`."""
-    model, context, by_es = Pretrained.find(config.model), _context(config), config.algorithm == "es"
+    model, by_es = Pretrained.find(config.model), config.algorithm == "es"
+    context = context_of(config, model.architecture.max_positions)
     architecture, params = model.architecture, model.abstract_params
     training = _evolution(config, params) if by_es else _policy_gradients(config, model, params)
     chunk_size = config.rollout.chunk_size or chunking.fitting_chunk_size(

@@ -260,3 +260,12 @@ def test_only_the_first_process_waits_for_a_slow_endpoint(train, tmp_path, model
         cluster.run(train(tmp_path / "run", **own, writer__url=server.url, writer__model="scripted"))
     last = runs.metrics(tmp_path / "run")[-1]
     assert last["skill/lines"] > 0 and last["writer/calls"] == len(server.requests)
+
+
+def test_two_processes_save_under_brackets_and_fall_back_together_on_a_sound_checkpoint(model_folder, tmp_path):
+    train = ["train", f"--workdir={(workdir := tmp_path / 'es[1]')}", *runs.flags(model_folder)]
+    cluster.run(train)
+    before = runs.exported(workdir)
+    runs.zero_4_kb(workdir / "checkpoints/4")
+    assert "Falling back on that of step 2" in cluster.run(train)[0].stderr
+    tiny.assert_identical(runs.exported(workdir), before)
