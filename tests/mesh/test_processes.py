@@ -65,8 +65,8 @@ def assert_same_rewards(workdir, reference):
 def test_two_processes_share_the_episodes_of_one(train, alone, workdir, tmp_path, devices, model):
     logs = [tmp_path / f"tasks-{index}" for index in range(2)]
     first, second = cluster.run(train(workdir, mesh__model=model), [{"TRIP_LOG": str(log)} for log in logs], devices)
-    assert json.loads(first.stdout)["step"] == 6 and "held-out" in first.stderr
-    assert not second.stdout and "held-out" not in second.stderr
+    assert json.loads(first.stdout)["step"] == 6 and "step 6: evaluation" in first.stderr
+    assert not second.stdout and "step 6: evaluation" not in second.stderr
     shares = [log.read_text().split() for log in logs]
     assert len(shares[0]) == len(shares[1])
     assert collections.Counter(shares[0] + shares[1]) == collections.Counter(

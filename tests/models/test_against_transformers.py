@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import esopt
-from esopt.models import sampling
+from esopt.models import behaviour, export, sampling
 from esopt.models.config import ModelConfig, SamplingConfig
 from esopt.models.decoder import Weights
 from esopt.models.pretrained import Pretrained
@@ -155,3 +155,29 @@ def test_a_dialogue_of_smollm2_has_the_ids_of_its_template(transformers):
         ids += chat.continuation(ids[-1], observation)
     messages = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
     assert ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+def test_an_export_prompts_and_stops_in_transformers_as_it_does_here(tmp_path, torch, transformers):
+    base = tiny.write_model(tmp_path / "base", vocab_size=280)
+    tiny.write_tokenizer(base, tiny.THINKING)
+    stops = list("abcdefghijklmnopqrstuvwxyz0123456789")
+    esopt.train(runs.config(base, sampling__stop_tokens=stops, steps=1), tmp_path / "run")
+    out = esopt.export(tmp_path / "run", tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
+    model = transformers.AutoModelForCausalLM.from_pretrained(out)
+    for prompt in "wxyz":
+        messages = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        assert tokenizer.decode(inputs["input_ids"][0]).endswith("<think>\n\n</think>\n\n")
+        reply = model.generate(inputs["input_ids"], max_new_tokens=64)[0, inputs["input_ids"].shape[1] :]
+        assert tokenizer.decode(reply, skip_special_tokens=True) == esopt.generate(out, prompt)
+    assert model.generation_config.eos_token_id == [tiny.END, *tokenizer.convert_tokens_to_ids(stops)]
+
+
+def test_an_export_of_smollm2_tokenises_as_training_did(tmp_path, transformers):
+    model = Pretrained.find(ModelConfig(name=SMOLLM))
+    export.copy_side_files(model.folder, tmp_path)
+    behaviour.write_into(tmp_path, behaviour.Behaviour({}, SamplingConfig()), model.architecture.vocab_size)
+    messages = [{"role": "user", "content": (text := "a   1\n\n\n2")}]
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages, add_generation_prompt=True)
+    assert ids["input_ids"] == model.chat.opening(text)
