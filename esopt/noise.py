@@ -170,7 +170,8 @@ def weighted_sum(keys: jax.Array, coefficients: jax.Array, shape: tuple[int, ...
     if is_factored(shape, rank):
         if len(keys) > _pairs_at_once(rank):
             return Undrawn(keys, coefficients, rank)
-        return scaled_noise(keys, coefficients, shape, rank, (None, *axes))
+        # With few pairs, XLA would draw the factors again for every entry of their product.
+        return stacking.apart(scaled_noise(keys, coefficients, shape, rank, (None, *axes)), math.prod(shape))
     shards = 1 if rank else sharding.shards(sharding.POPULATION)
     zeros = sharding.constrain(jnp.zeros((shards, *shape)), (sharding.member_axis(shards), *axes))
     return sharding.constrain(_add_in_turns(zeros, keys, coefficients, rank, axes).sum(axis=0), axes)

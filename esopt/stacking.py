@@ -44,12 +44,14 @@ class Layout(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
-def apart(tree: Any) -> Any:
-    """Keeps XLA from fusing what makes a large array with what uses it.
+def apart(tree: Any, entries: int = 0) -> Any:
+    """Keeps XLA from fusing what makes a large array with what uses it; or any, if that use has many `entries`.
 
     Small arrays pass through: the CPU compiler makes one kernel of a loop over them, and fails on a barrier there.
     """
-    return jax.tree.map(lambda leaf: jax.lax.optimization_barrier(leaf) if leaf.size >= _LARGE else leaf, tree)
+    return jax.tree.map(
+        lambda leaf: jax.lax.optimization_barrier(leaf) if max(leaf.size, entries) >= _LARGE else leaf, tree
+    )
 
 
 def generate(
