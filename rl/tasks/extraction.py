@@ -64,7 +64,7 @@ def _retells(sentence: str, answer: str) -> bool:
     """As "She sold 72 clips." does 72."""
     numbers = re.findall(r"-?\d[\d,]*(?:\.\d+)?", sentence)
     is_plain = len(sentence.split()) > 2 and not re.search(r"\b(?:or|not|cannot)\b|n't", sentence)
-    return is_plain and answer.replace(",", "") in [number.replace(",", "") for number in numbers]
+    return is_plain and {number.replace(",", "") for number in numbers} == {answer.replace(",", "")}
 
 
 def unwrapped(answer: str) -> str:

@@ -58,6 +58,7 @@ def test_a_reply_gets_its_right_reward(tmp_path, case):
         ("\\boxed{6}\nWait, I erred. The final answer is 7. I hope this helps!", "7."),
         ("\\boxed{12}\n#### 3. **Verify**\nIt works.", "12"),
         ("\\boxed{72}\n\n**Answer:** She sold 72 clips altogether.", "72"),
+        ("\\boxed{6}\nAnswer: 7 (it is 6 + 1)", "7 (it is 6 + 1)"),
         ("**Correct Answer:** B", "B"),
         ("$\\boxed{3}$ in total", "3"),
         ("\\boxed{3} and again \\boxed{3}", "3"),
