@@ -131,7 +131,7 @@ def test_only_the_named_hosts_are_visited(site):
         assert "outside the allowed sites" in after and after.startswith("Shop")
     assert other.visits == []
     with player("webarena", settings | {"web.hosts": [other.host]}) as misled:
-        assert "Add its host to --config.web.hosts" in misled.reset().cause
+        assert "Add its host to --config.web.hosts" in misled.reset()
 
 
 @pytest.mark.needs("browser")
