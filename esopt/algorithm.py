@@ -1,7 +1,6 @@
 """Evolution strategies as an algorithm of the training loop: perturb, roll out, shape the rewards, and update."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import numpy as np
 import optax
 from absl import logging
 
-from esopt import calibration, schedules, seed_log, shaping
+from esopt import adaptation, pairs, schedules, seed_log, shaping
 from esopt.config import ESConfig, Noise
 from esopt.core import user_code
 from esopt.distributed import mesh, sharding
@@ -23,18 +22,19 @@ from esopt.rl import optimizers, seeds, ties, trajectory
 from esopt.rl.algorithm import Algorithm, Footprint, RolloutFn, RunContext, StepInfo, StepReport
 from esopt.rl.seeds import Stream
 from esopt.rl.trajectory import Trajectory
-from esopt.update import ESState, Updater
+from esopt.update import ESState, Memory, Updater
 
 
 class Generation(NamedTuple):
     """A generation's rollouts, before the update."""
 
     number: int  # From 0.
-    calibration: float
     sigma: float
     fitness: np.ndarray  # [P]
+    slots: pairs.Slots | None  # None if the members are one-sided.
+    memory: Memory | None  # For the next generation.
     episodes: list[Trajectory]
-    probes: list[Trajectory]
+    retried: list[Trajectory]
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -43,13 +43,19 @@ class EvolutionStrategy(Algorithm):
 
     noise: Noise = Noise()
     shaping_fn: shaping.ShapingFn = shaping.zscore  # From the members' mean rewards [P] to their weights [P].
-    sigma: float | schedules.Schedule = schedules.cosine(0.06, 0.03)
-    step_size: float = 0.03  # α, or the learning rate of an optimiser that is given by name.
+    sigma: float | schedules.Schedule = ESConfig().sigma  # The default is adapted, and yours is obeyed.
+    step_size: float | None = None  # α, or the learning rate of an optimiser that is given by name. None adapts α.
     # None is the stateless update. A replay needs no code for an optax optimiser's name, such as "adam".
     optimizer: optax.GradientTransformation | str | None = None
     optimizer_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     decay_to_start: float = 0.0
-    calibrate: bool = False
+    # The rest are as in `es.*`.
+    calibrate: bool = ESConfig.calibrate
+    sigma_rate: float = ESConfig.sigma_rate
+    step_factor: float = ESConfig.step_factor
+    shared_tasks: bool = ESConfig.shared_tasks
+    retries: bool = ESConfig.retries
+    break_ties: bool = ESConfig.break_ties
     step_size_setting: tuple[str, float] | None = None
 
     checks_finite = True
@@ -65,7 +71,12 @@ class EvolutionStrategy(Algorithm):
             calibrate=self.calibrate,
         )
         self._sigma = self.sigma if callable(self.sigma) else schedules.Anneal(self.sigma, self.sigma, "constant")
-        self.episodes_per_task, self.probe_steps = self.noise.population, len(calibration.FACTORS) * self.calibrate
+        self._adapts_sigma = (self.calibrate or isinstance(self.sigma, schedules.Adapted)) and self.sigma_rate > 0
+        self._adapts_step = self.step_size is None and self.optimizer is None
+        self._has_own_tasks = self.noise.antithetic and not self.shared_tasks
+        self.episodes_per_task = self.noise.population
+        # A calibrated run of release 0.1 has paid for six probes, and keeps the factor that they gave.
+        self.probe_steps = 6 * (self.calibrate and not self.sigma_rate)
         # The centre, a working copy for dense noise, and the two float32 moments of a typical optimiser.
         self.weight_copies = 1 + (self.noise.rank == 0 and not self.noise.host_center) + 4 * bool(self.optimizer)
 
@@ -82,53 +93,70 @@ class EvolutionStrategy(Algorithm):
         self.history_header = seed_log.header(run.model, run.seed, settings, self._scales, self.custom_optimizer)
 
     def init(self, params: Params) -> ESState:
-        return self._updater.init(params)
+        state, retries = self._updater.init(params), self._has_own_tasks and self.retries
+        if not (self.noise.antithetic and (self._adapts_sigma or self._adapts_step or self.break_ties or retries)):
+            return state
+        slots = self.noise.population // 2 * self.run.tasks_per_step
+        room = max(retries * slots // 2, 1)  # Orbax saves no empty array.
+        return state._replace(memory=Memory(jnp.full(2, jnp.nan), jnp.full(room, adaptation.NO_TASK, jnp.int32)))
 
     def step(self, state: ESState, info: StepInfo, rollout_fn: RolloutFn) -> tuple[ESState, StepReport]:
         return self.update(state, self.explore(state, info, rollout_fn))
 
     def explore(self, state: ESState, info: StepInfo, rollout_fn: RolloutFn) -> Generation:
-        episodes: list[Trajectory] = []
-        probes: list[Trajectory] = []
+        sigma = float(state.calibration) * info.scheduled(self._sigma, may_rise=False)
+        shape, memory = (self.noise.population // 2, self.run.tasks_per_step), jax.device_get(state.memory)
+        tasks, is_retry = adaptation.tasks(self.run.seed, info.step, shape, memory.retries if memory else np.zeros(0))
+        key = seeds.stream_key(self.run.seed, Stream.NOISE, info.step)
+        population = NoisyPopulation(state.params, self._scales, key, sigma, self.noise)
+        with population.in_play():
+            played = rollout_fn(population, tasks=tasks.repeat(2, axis=0).tolist() if self._has_own_tasks else None)
 
-        def returns_at(sigma: float, stream: Stream, draw: int, into: list[Trajectory]) -> np.ndarray:
-            """[P, B]. They are computed by task, so that ties are between members on the same task."""
-            key = seeds.stream_key(self.run.seed, stream, info.step)
-            population = NoisyPopulation(state.params, self._scales, key, sigma, self.noise)
-            with population.in_play():
-                played = rollout_fn(population, draw=draw)
-            into.extend(itertools.chain(*played))
-            return trajectory.returns(list(zip(*played, strict=True))).T
-
-        sigma, factor = info.scheduled(self._sigma, may_rise=False), float(state.calibration)
-        if self.calibrate and info.step == 0:
-            probe = functools.partial(returns_at, stream=Stream.CALIBRATION, draw=1, into=probes)
-            factor = calibration.best_factor(probe, sigma)
-        fitness = shaping.fitness(returns_at(factor * sigma, Stream.NOISE, draw=0, into=episodes))
-        return Generation(info.step, factor, factor * sigma, fitness, episodes, probes)
+        returns = trajectory.returns(list(zip(*played, strict=True))).T  # [P, B]
+        fitness, slots = (pairs.fitness if self._has_own_tasks else shaping.fitness)(returns), None
+        episodes, retried = list(itertools.chain(*played)), []
+        if memory:
+            seen = np.append(returns, memory.rewards)
+            lowest, highest = span = np.array([np.nanmin(seen), np.nanmax(seen)], np.float32)
+            slots, memory = pairs.compare(played, returns, lowest, highest), memory._replace(rewards=span)
+            if self._has_own_tasks and self.retries:
+                memory = memory._replace(retries=adaptation.retries(slots, is_retry, len(memory.retries)))
+                marks = is_retry.repeat(2, axis=0).ravel()
+                episodes, retried = (list(itertools.compress(episodes, chosen)) for chosen in (~marks, marks))
+        return Generation(info.step, sigma, fitness, slots, memory, episodes, retried)
 
     def update(self, state: ESState, played: Generation) -> tuple[ESState, StepReport]:
         """Donates `state`."""
-        generation, factor, sigma, fitness, episodes, probes = played
+        generation, sigma, fitness, slots, memory, episodes, retried = played
+        ranked = pairs.with_ties_broken(fitness, slots) if slots and self.break_ties else fitness
         # At σ = 0 all members are one policy, and any difference between them says nothing about the noise.
-        weights = shaping.member_weights(fitness, self.shaping_fn, self.noise.antithetic) * (sigma > 0)
-        informative = coefficients(weights, self.noise.antithetic) != 0
-        if not informative.any() and sigma > 0:
+        weights = shaping.member_weights(ranked, self.shaping_fn, self.noise.antithetic) * (sigma > 0)
+        by_pair, factor = coefficients(weights, self.noise.antithetic), float(state.calibration)
+        if not by_pair.any() and sigma > 0 and not (slots and slots.is_solved.all()):
             logging.log_first_n(logging.WARNING, "Step %d made no update: %s", 3, generation + 1, _why_tied(fitness))
-        state = self._updater.apply(state._replace(calibration=jnp.float32(factor)), generation, weights)
+        step_size = self._rule.learning_rate * (1 if self._adapts_sigma else factor)
+        if self._adapts_step:
+            unsolved, updates = 1 - slots.is_solved.mean() if slots else 1, generation - int(state.tied)
+            step_size = self.step_factor * adaptation.step_size(sigma, by_pair, unsolved, updates)
+        if slots and self._adapts_sigma:
+            factor = adaptation.sigma_factor(factor, slots, self.sigma_rate)
+        state = self._updater.apply(state, generation, weights, step_size)
+        state = state._replace(calibration=jax.device_put(np.float32(factor)), memory=jax.device_put(memory))
         metrics = {
             "es/sigma": sigma,
-            "es/reward_std": float(np.nanstd(fitness)),
-            "es/tied_pairs": float(1 - informative.mean()),
+            "es/step_size": step_size,
+            "es/reward_std": float(np.nanstd(fitness)) if np.isfinite(fitness).any() else 0.0,
+            "es/retries": len(retried) / (len(episodes) + len(retried)),
+            "es/tied_pairs": float(np.mean(by_pair == 0)),
             "es/tied_populations": int(state.tied) / (generation + 1),
         }
-        record = seed_log.record(generation, sigma, fitness, weights, factor if self.calibrate else None)
-        return state, StepReport(episodes, metrics, record, probes)
+        record = seed_log.record(generation, sigma, fitness, weights, step_size)
+        return state, StepReport(episodes, metrics, record, retried)
 
     def no_update(self, info: StepInfo) -> dict[str, Any]:
         """The seed log's record of a step in which no member played."""
         nobody = np.zeros(self.noise.population)
-        return seed_log.record(info.step, 0.0, nobody * np.nan, nobody, None)
+        return seed_log.record(info.step, 0.0, nobody * np.nan, nobody, 0.0)
 
     def footprint(self, run: RunContext, tasks: int, context: int) -> Footprint:
         params: Any = run.model.abstract_params
@@ -151,10 +179,14 @@ class EvolutionStrategy(Algorithm):
         if self.shaping_fn not in shaping.BUILT_IN.values():
             return None
         sigma = self._sigma(0, 1)
-        return EvolutionStrategy(noise=self.noise, shaping_fn=shaping.centered, sigma=sigma, step_size=1 / sigma)
+        plain: dict[str, Any] = {"shared_tasks": self.shared_tasks, "retries": False, "break_ties": False}
+        plain |= {"shaping_fn": shaping.centered, "sigma": sigma, "step_size": 1 / sigma}
+        return EvolutionStrategy(noise=self.noise, **plain)
 
 
 def _why_tied(fitness: np.ndarray) -> str:
+    if np.isnan(fitness).all():
+        return "every pair lost an episode to an error of the environment."
     if ties.differ(fitness):
         return (
             f"the members earned from {np.nanmin(fitness):.4g} to {np.nanmax(fitness):.4g}, but within each pair "
@@ -162,5 +194,5 @@ def _why_tied(fitness: np.ndarray) -> str:
         )
     return (
         f"the rewards were tied (mean {np.nanmean(fitness):.4g}), so no direction is better than another. If "
-        "es/tied_populations stays high and the task is unsolved, raise σ or give partial rewards."
+        "es/tied_populations stays high and the task is unsolved, give partial rewards or easier tasks."
     )

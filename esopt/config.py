@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from esopt import schedules
 from esopt.core.errors import UserError
 from esopt.core.options import Options, option
 
@@ -14,7 +15,7 @@ class Noise(Options):
     You can pass a config's `es` wherever a `Noise` is expected.
     """
 
-    population: int = option(16, "Members in a generation, counting both signs of a pair.", at_least=2)
+    population: int = option(32, "Members in a generation, counting both signs of a pair.", at_least=2)
     rank: int = option(1, "Rank of each matrix's noise; 0 is dense noise.", at_least=0)
     host_center: bool = option(
         False,
@@ -26,9 +27,10 @@ class Noise(Options):
     )
     antithetic: bool = option(True, "Members 2j and 2j + 1 get opposite noise. False is one-sided.")
     scale: str = option(
-        "relative",
-        "relative makes σ and α multiples of each tensor's starting RMS; absolute uses them as they are.",
-        choices=("relative", "absolute"),
+        "attention",
+        "relative makes σ and α multiples of each tensor's starting RMS. attention does too, but gives a quarter of "
+        "that to all tensors except attention's matrices. absolute uses them as they are.",
+        choices=("attention", "relative", "absolute"),
     )
     trainable: str = option(
         ".*", "Train only tensors whose Hugging Face name contains a match of this regular expression, e.g. mlp."
@@ -45,18 +47,29 @@ class Noise(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ESConfig(Noise):
-    sigma_start: float = option(0.06, "σ, the size of the noise, in the first generation.", above=0)
-    sigma_end: float = option(0.03, "σ in the last generation.", at_least=0)
-    calibrate: bool = option(
-        False,
-        "Probe six multiples of σ, and scale σ and α by the best one. The log lists the rewards by σ. Probe episodes "
-        "count in a budget, but not in the reward or success of the first step.",
+    sigma_start: float | None = option(
+        None, "σ, the size of the noise, in the first generation. Unset: 0.06, and the run adapts it.", above=0
     )
+    sigma_end: float | None = option(None, "σ in the last generation. Unset: half of the first.", at_least=0)
+    calibrate: bool = option(False, "Adapt σ even though you set it. Your values are then where it starts.")
+    sigma_rate: float = option(0.25, "Doublings by which an adapted σ may change in a generation.", at_least=0)
     schedule: str = option(
         "cosine", "How σ goes from start to end. constant ignores sigma_end.", choices=("cosine", "linear", "constant")
     )
     warmup_steps: int = option(0, "Generations for which σ stays at sigma_start.", at_least=0)
-    step_size: float = option(0.03, "The step size α, or the optimiser's learning rate.", at_least=0)
+    step_size: float | None = option(
+        None,
+        "The step size α, or the optimiser's learning rate. Unset: the run chooses α, and an optimiser gets 0.03.",
+        at_least=0,
+    )
+    step_factor: float = option(1.0, "Multiplies an α that the run chooses.", above=0)
+    shared_tasks: bool = option(
+        False, "All members play the same tasks, as one-sided members always do. Otherwise each pair has its own."
+    )
+    retries: bool = option(True, "Pairs with their own tasks play unsolved ones again, as far as others were solved.")
+    break_ties: bool = option(
+        True, "If both members of a pair fail with the same replies, prefer the one that was less sure of them."
+    )
     shaping: str = option(
         "zscore",
         "Turns the members' rewards [P] into weights [P]. FILE.py:f names your own function. Unless a built-in "
@@ -82,3 +95,16 @@ class ESConfig(Noise):
         super().__post_init__()
         if self.optimizer_args and not self.optimizer:
             raise UserError("optimizer_args has no optimiser to go to. Set es.optimizer, for example to sgd.")
+
+    @property
+    def sigma(self) -> schedules.Anneal:
+        """σ's schedule. It is adapted unless one of its ends is set."""
+        kind = schedules.Adapted if self.sigma_start is None and self.sigma_end is None else schedules.Anneal
+        start = self.sigma_start or 0.06
+        end = start / 2 if self.sigma_end is None else self.sigma_end
+        return kind(start, end, self.schedule, self.warmup_steps)
+
+    @property
+    def learning_rate(self) -> float:
+        """Of the optimiser."""
+        return 0.03 if self.step_size is None else self.step_size

@@ -32,6 +32,7 @@ from esopt.rl.seeds import fold_paths
 from esopt.stacking import Layout
 
 RMS_FLOOR = 0.01  # So that a tensor which starts at zero is still trained.
+_OUTSIDE_ATTENTION = 0.25  # Noise there harms what the model knows more than it changes what the model does.
 # Pairs x rank. With more terms, a bfloat16 update needs a float32 copy of one tensor, as dense noise always does.
 _MOST_FUSED_TERMS = 16
 _SHORT = 2**13  # Entries. Any draw may be padded to this length.
@@ -50,7 +51,12 @@ def tensor_scales(start: Mapping[str, np.ndarray], config: Noise) -> dict[str, f
         )
     if config.scale == "absolute":
         return dict.fromkeys(names, 1.0)
-    return {name: float(np.float32(max(_rms(start[name]), RMS_FLOOR))) for name in names}
+    return {name: _scale(name, start[name], config) for name in names}
+
+
+def _scale(name: str, tensor: np.ndarray, config: Noise) -> float:
+    is_damped = config.scale == "attention" and not ("_attn." in name and tensor.ndim == 2)
+    return float(np.float32(max(_rms(tensor), RMS_FLOOR))) * (_OUTSIDE_ATTENTION if is_damped else 1)
 
 
 def _rms(tensor: np.ndarray) -> float:

@@ -31,6 +31,10 @@ class Anneal:
         return self.start + (self.end - self.start) * progress
 
 
+class Adapted(Anneal):
+    """Only a shape: ES multiplies it by a factor that the run finds."""
+
+
 def cosine(start: float, end: float, warmup_steps: int = 0) -> Schedule:
     """From `start` in the first step to `end` in the last, along half a cosine."""
     return Anneal(start, end, "cosine", warmup_steps)

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -24,7 +23,7 @@ from esopt.rl import optimizers
 from esopt.rl.seeds import GENERATOR
 from esopt.update import Updater
 
-FORMAT, VERSION = "esopt-seed-log", 1
+FORMAT, VERSION = "esopt-seed-log", 2
 CUSTOM_OPTIMIZER = "custom"  # The value of es.optimizer if only the user's code can make the optimiser.
 _RULE_FIELDS = ["population", "rank", "antithetic", "scale", "trainable", "step_size", "optimizer", "optimizer_args"]
 _RULE_FIELDS += ["decay_to_start", "calibrate"]
@@ -74,22 +73,27 @@ def _is_same_optimizer(trace: list[float] | None, other: list[float] | None) -> 
     return trace == other or (trace is not None and other is not None and np.allclose(trace, other, rtol=1e-3, atol=0))
 
 
-def record(
-    generation: int, sigma: float, fitness: np.ndarray, weights: np.ndarray, calibration: float | None
-) -> dict[str, Any]:
-    """One line of the log. A replay reads only `weights` and `calibration`. Generations count from 0, steps from 1."""
+def record(generation: int, sigma: float, fitness: np.ndarray, weights: np.ndarray, step_size: float) -> dict[str, Any]:
+    """One line of the log. A replay reads only `weights` and `step_size`. Generations count from 0, steps from 1."""
     rewards = [None if math.isnan(value) else value for value in fitness.tolist()]
-    row = {"step": generation + 1, "sigma": sigma, "rewards": rewards, "weights": weights.tolist()}
-    return row if calibration is None else row | {"calibration": calibration}
+    row = {"step": generation + 1, "sigma": sigma, "step_size": step_size}
+    return row | {"rewards": rewards, "weights": weights.tolist()}
+
+
+def _step_size(row: Mapping[str, Any], config: ESConfig, version: int) -> float:
+    """Version 1 has it in the header. A run that is resumed adds today's lines to such a log."""
+    if version > 1 or "step_size" in row:
+        return float(row["step_size"])
+    return config.learning_rate * (float(row["calibration"]) if config.calibrate else 1)
 
 
 def check_format(head: Mapping[str, Any], source: str) -> None:
     if head.get("format") != FORMAT:
         raise UserError(f"{source} is not a seed log: its first line does not name the format {FORMAT}.")
-    if head.get("version") != VERSION or head.get("generator") != GENERATOR:
+    if head.get("version") not in (1, VERSION) or head.get("generator") != GENERATOR:
         raise UserError(
             f"{source} has version {head.get('version')} and generator {head.get('generator')}; this release "
-            f"reads version {VERSION} with {GENERATOR}. Upgrade esopt-jax."
+            f"reads up to version {VERSION} with {GENERATOR}. Upgrade esopt-jax."
         )
     for group, options in (("es", ESConfig), ("model", ModelConfig)):
         if isinstance(head.get(group), dict):
@@ -110,7 +114,7 @@ class SeedLog:
     config: ESConfig
     scales: dict[str, float]
     weights: list[np.ndarray]  # [P] for each generation.
-    calibrations: list[float]  # The factor on each generation's step size.
+    step_sizes: list[float]
     optimizer_trace: list[float] | None  # Of a custom optimiser.
 
     @classmethod
@@ -130,9 +134,9 @@ class SeedLog:
                 if weights.shape != (config.population,) or not np.isfinite(weights).all():
                     raise ValueError(f"it needs {config.population} finite weights")
                 log.weights.append(weights)
-                log.calibrations.append(float(row["calibration"]) if config.calibrate else 1.0)
-                if not 0 < log.calibrations[-1] < math.inf:
-                    raise ValueError("its calibration must be a positive number")
+                log.step_sizes.append(_step_size(row, config, head["version"]))
+                if not 0 <= log.step_sizes[-1] < math.inf:
+                    raise ValueError("its step size must be finite and at least 0")
         except (KeyError, TypeError, ValueError, AttributeError, UserError) as error:
             raise UserError(f"{source} is damaged at {place} ({error!r}). Restore it from a copy.") from error
         check_intact(rows, source)
@@ -165,6 +169,5 @@ class SeedLog:
         updater = Updater(self.config, self.seed, scales, model.weights, optimizer)
         state = updater.init({name: model.weights.on_devices(name) for name in names})
         for generation, weights in enumerate(self.weights[:steps]):
-            state = state._replace(calibration=jnp.float32(self.calibrations[generation]))
-            state = updater.apply(state, generation, weights)
+            state = updater.apply(state, generation, weights, self.step_sizes[generation])
         return state.params

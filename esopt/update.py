@@ -1,4 +1,4 @@
-"""The ES update, a function of the member weights alone, so that a seed log can repeat it.
+"""The ES update, a function of the member weights and the step size alone, so that a seed log can repeat it.
 
 With P members of weight w_i and unit noise e_i, and for a tensor of scale s:
 
@@ -28,11 +28,19 @@ from esopt.rl.seeds import Stream, fold_paths, stream_key
 from esopt.stacking import Layout
 
 
+class Memory(NamedTuple):
+    """What the pairs of earlier generations have shown."""
+
+    rewards: jax.Array  # [2] float32, the lowest and the highest so far.
+    retries: jax.Array  # int32, tasks for the next generation.
+
+
 class ESState(NamedTuple):
     params: Params  # The centre.
     optimizer: optax.OptState  # Empty for the stateless update.
     tied: jax.Array  # [] int32, generations so far that gave no signal.
-    calibration: jax.Array  # [] float32, the factor on σ and on the step size.
+    calibration: jax.Array  # [] float32, the factor on σ.
+    memory: Memory | None = None
 
 
 class _Step(NamedTuple):
@@ -140,7 +148,7 @@ class Updater:
     ) -> None:
         self._config, self._seed, self._scales, self._start, self._optimizer = config, seed, scales, start, optimizer
         if optimizer is None and config.optimizer is not None:
-            self._optimizer = optimizers.named(config.optimizer, config.step_size, config.optimizer_args, "es")
+            self._optimizer = optimizers.named(config.optimizer, config.learning_rate, config.optimizer_args, "es")
         self._units = np.array(list(scales.values()), np.float32)
         self._changes_program = jit.Program(self._changes, donate_argnums=1)
         self._optimise_program = jit.Program(self._optimise, donate_argnums=(0, 1))
@@ -152,8 +160,11 @@ class Updater:
             state = optimizers.initial_state(self._optimizer, in_units, sharding.weight_axes)
         return ESState(params, state, jnp.int32(0), jnp.float32(1))
 
-    def apply(self, state: ESState, generation: int, weights: np.ndarray) -> ESState:
-        """Donates `state`. Without a signal nothing moves: no decay, and no step on old momentum."""
+    def apply(self, state: ESState, generation: int, weights: np.ndarray, step_size: float | None = None) -> ESState:
+        """Donates `state`. Without a signal nothing moves: no decay, and no step on old momentum.
+
+        This generation's `step_size` replaces the config's.
+        """
         config, coefficients = self._config, noise.coefficients(weights, self._config.antithetic)
         if not coefficients.any():
             return state._replace(tied=state.tied + 1)
@@ -162,7 +173,7 @@ class Updater:
         keys = [stream_key(self._seed, stream, generation) for stream in (Stream.NOISE, Stream.ROUNDING)]
         names, optimizer_state = list(self._scales), state.optimizer
         tensors = [state.params[name] for name in names]
-        step = self._step(keys, coefficients, float(state.calibration))
+        step = self._step(keys, coefficients, config.learning_rate if step_size is None else step_size)
         if config.decay_to_start:
             changes = [None] * len(names)
             if self._optimizer is not None:
@@ -202,8 +213,9 @@ class Updater:
             operands = [_Operands(None if self._optimizer is None else change, tensors[0])]
         return [*programs, _move_program.lower(_layouts(names, tensors), config.rank, decay, tensors, operands, step)]
 
-    def _step(self, keys: list[Any], coefficients: np.ndarray, calibration: float) -> _Step:
-        size = calibration * (self._config.step_size if self._optimizer is None else 1)
+    def _step(self, keys: list[Any], coefficients: np.ndarray, size: float) -> _Step:
+        if self._optimizer is not None:  # Its change already holds the config's rate.
+            size = size / self._config.learning_rate if self._config.learning_rate else 1
         sizes = np.array([scale * size for scale in self._scales.values()], np.float32)
         return _Step(keys[0], keys[1], noise.name_hashes(self._scales), coefficients, sizes)
 

@@ -5,6 +5,8 @@ This compares it with the default ES in one sweep, in which both get the same tu
 esopt sweep --config=sudoku_small --workdir=runs/sign --config.sweep.methods=es,examples/sign_es.py:sign_es
 """
 
+import dataclasses
+
 import numpy as np
 import optax
 
@@ -18,10 +20,9 @@ def pair_signs(rewards: np.ndarray) -> np.ndarray:
 
 
 def sign_es(config: esopt.Config, learning_rate: float = 0.003) -> esopt.Algorithm:
-    return esopt.evolution_strategy(
-        noise=config.es,
+    return dataclasses.replace(
+        esopt.algorithms.es(config),
         shaping_fn=pair_signs,
-        sigma=esopt.schedules.cosine(config.es.sigma_start, config.es.sigma_end),
         optimizer=optax.lion(learning_rate, weight_decay=0.0),
         step_size_setting=("algorithm_args.learning_rate", learning_rate),
     )

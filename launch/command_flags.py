@@ -28,7 +28,9 @@ _HELP = {
     "algorithm": "The run's FILE.py:Factory. Needed only to replay a run whose code supplied its own optax optimiser.",
     "prompt": "The user message that the model replies to.",
     "max_new_tokens": "The most tokens in the reply. By default 64.",
-    "repeats": "The number of timed runs after the warm-up, or of seeds for `bench learn`. By default 3.",
+    "repeats": "The number of timed runs after the warm-up, by default 3; or of seeds for `bench learn`, by default 5.",
+    "tasks": "The tasks of `bench learn`, with commas between them. By default the whole suite.",
+    "sides": "The methods of `bench learn`, with commas between them. By default es,es_0_1,grpo.",
     "minutes": "The time limit of `bench device`, after which it skips the remaining parts. By default 7.5.",
     "part": "I/N runs only cells I, I + N and so on, counted from 1. Parts may run at the same time. Each writes the "
     "whole sweep's results so far, but its exit status covers only its own cells.",

@@ -171,7 +171,7 @@ COMMANDS = {
         _bench,
         "Measure speed or memory beside a peer that does the same work. Prints JSON.",
         (),
-        ("model", "dtype", "repeats", "workdir", "minutes"),
+        ("model", "dtype", "repeats", "workdir", "tasks", "sides", "minutes"),
         "|".join(_BENCHMARKS),
     ),
 }

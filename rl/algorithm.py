@@ -14,7 +14,7 @@ from esopt.models.config import LoRAConfig, SamplingConfig
 from esopt.models.decoder import Params
 from esopt.models.model import Model
 from esopt.rl import seeds
-from esopt.rl.rollout.engine import Population
+from esopt.rl.rollout.engine import Population, Tasks
 from esopt.rl.trajectory import Groups, Trajectory
 
 
@@ -26,12 +26,12 @@ class RolloutFn(Protocol):
         draw: int = 0,
         *,
         document: str | None = None,
-        tasks: Sequence[int] | None = None,
+        tasks: Tasks | None = None,
     ) -> Groups:
         """Plays each of this step's tasks `group_size` times. Each `draw` has other tasks.
 
         For params, it returns a list for each task. For a population, it returns a list for each member.
-        A prompt learner gives the `document` that the agent follows, and may name the seeds of other `tasks`.
+        `tasks` names other seeds: one list, or one for each member. A prompt learner gives the agent's `document`.
         """
 
 
@@ -42,6 +42,7 @@ class RunContext(NamedTuple):
     is_on_device: bool = False  # Whether the environment is a device environment.
     env: Any = None  # The open training environment.
     resources: contextlib.ExitStack | None = None  # It is closed when the run ends.
+    tasks_per_step: int = 1
 
 
 class StepInfo(NamedTuple):
@@ -81,7 +82,7 @@ class StepReport(NamedTuple):
     episodes: Sequence[Trajectory]  # All that were played for the update, used or not.
     metrics: Mapping[str, float] = MappingProxyType({})
     history: dict[str, Any] | None = None  # This step's line of history.jsonl.
-    probes: Sequence[Trajectory] = ()  # Played to choose settings or prompts. They count in budgets, not in scores.
+    probes: Sequence[Trajectory] = ()  # No fair sample of the tasks, such as retries. They count in budgets only.
 
 
 class Footprint(NamedTuple):

@@ -37,6 +37,8 @@ class Summary(NamedTuple):
     action_tokens: int
     logprob: float
     opening: int | None
+    first_action: int
+    actions: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +48,7 @@ class Trajectory:
     task_seed: int
     tokens: np.ndarray  # [L] int32
     tags: np.ndarray  # [L, F] int32, -1 for none. Only device environments have any.
-    logprobs: np.ndarray  # [L] float32, under the distribution that was sampled; 0 off the actions.
+    logprobs: np.ndarray  # [L] float32, as sampled, or at temperature 1 if greedy; 0 off the actions.
     action_mask: np.ndarray  # [L] bool, True where the model wrote the token, its stop token included.
     turns: np.ndarray  # [L] int32, the turn of each token.
     positions: np.ndarray  # [L] int32, the place in its context; back to 0 where a fresh prompt begins.
@@ -103,9 +105,19 @@ class Trajectory:
             return self.foreign.opening
         return zlib.crc32(as_text(self.observations[0]).encode(errors="replace")) if self.observations else None
 
+    @property
+    def first_action(self) -> int:
+        """The first token that the model wrote, or -1."""
+        return self.foreign.first_action if self.foreign else int(next(iter(self.tokens[self.action_mask]), -1))
+
+    @property
+    def actions_checksum(self) -> int:
+        return self.foreign.actions if self.foreign else zlib.crc32(self.tokens[self.action_mask].tobytes())
+
     def for_other_replicas(self) -> "Trajectory":
         counts = self.num_turns, self.num_replies, self.num_action_tokens
-        summary = Summary(self.total_reward, self.reward_size, *counts, self.total_logprob, self.opening_checksum)
+        marks = self.opening_checksum, self.first_action, self.actions_checksum
+        summary = Summary(self.total_reward, self.reward_size, *counts, self.total_logprob, *marks)
         no_texts: dict[str, Any] = {"observations": (), "replies": (), "row": None, "tools": ()}
         return dataclasses.replace(self, **_NO_TOKENS, **no_texts, rewards=_NOTHING, foreign=summary)
 

@@ -41,7 +41,7 @@ class Side(NamedTuple):
 
 class Learner(NamedTuple):
     step: Callable[[int], int]  # Takes the zero-based step, and returns the episodes that it played.
-    success: Callable[[], float]  # On the held-out tasks.
+    evaluate: Callable[[], dict[str, float]]  # `trajectory.summarise` of the held-out episodes.
 
 
 class _Reading(NamedTuple):

@@ -61,7 +61,7 @@ def make_step(algorithm: Algorithm, state: Any, rollout_fn: RolloutFn) -> Callab
         state, report = jax.block_until_ready(algorithm.step(state, StepInfo(next(steps), 1), rollout_fn))
         if state.tied:
             raise RuntimeError("The rewards were tied, so the step made no update to time.")
-        return report.episodes
+        return [*report.episodes, *report.probes]
 
     return step
 
@@ -155,9 +155,9 @@ def learner(config: Config) -> Learner:
         nonlocal state
         info = StepInfo(index, max(config.steps, index + 1))
         state, report = jax.block_until_ready(algorithm.step(state, info, engines.rollout_fn_at(config, train, index)))
-        return len(report.episodes)
+        return len(report.episodes) + len(report.probes)
 
-    return Learner(step, lambda: engines.run_evaluation(config, evaluate, state.params)[0]["eval/success"])
+    return Learner(step, lambda: trajectory.summarise(engines.run_evaluation(config, evaluate, state.params)[1]))
 
 
 def dialogues(work: Workload, turns: int) -> Job:

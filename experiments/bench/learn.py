@@ -1,91 +1,147 @@
-"""`esopt bench learn`: the seconds that each method trains until it solves 80% of `quickstart`'s held-out episodes."""
+"""`esopt bench learn`: the episodes and seconds that each method needs for a fixed held-out score, on six tasks."""
 
+import collections
+import itertools
 import math
 import statistics
 import sys
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tqdm
 
-from esopt.core.errors import writing_to
+from esopt.core.errors import UserError, did_you_mean, writing_to
 from esopt.core.timing import stopwatch
 from esopt.experiments.bench import harness
+from esopt.experiments.bench.tasks import SUITE, Task
 from esopt.experiments.bench.workload import DEFAULT_MODEL
-from esopt.experiments.configs.load import load_config
+from esopt.experiments.configs.load import EARLIER, load_config
 from esopt.experiments.configs.schema import Config, as_json, run_settings
 from esopt.experiments.run import jsonl
 from esopt.models.hf import hub
+from esopt.rl.envs import registry
 
 _PRESET = "quickstart"
 _PEERS = ("torch", "transformers")
-_TARGET = 0.8
-_EVALUATIONS = 12  # Roughly, within the preset's steps. They are not timed.
-_PATIENCE = 3  # A run gives up after this multiple of the preset's steps. Schedules hold their last value.
-_SIDES: dict[str, tuple[str, dict[str, Any]]] = {
-    "low_rank": ("jax_sides", {}),
-    "grpo": ("jax_sides", {"algorithm": "grpo", "grpo.remat": False}),
-    "grpo_lora": ("jax_sides", {"algorithm": "grpo", "grpo.remat": False, "lora.rank": 8}),
-    "ppo": ("jax_sides", {"algorithm": "ppo", "ppo.remat": False}),
-    "dense": ("jax_sides", {"es.rank": 0}),
-    "pytorch_loop": ("torch_side", {"es.rank": 0}),
+_EVALUATE_EVERY = 64  # Episodes, for every side alike. Evaluations are not timed.
+_MOST_EPISODES = 3072  # A run then gives up. Schedules hold their last value.
+
+
+class _Side(NamedTuple):
+    settings: Mapping[str, Any]
+    module: str = "jax_sides"
+    stops_at_target: bool = True  # If not, it takes its config's steps.
+
+
+_GRPO = {"algorithm": "grpo", "grpo.remat": False}
+_RELEASE_0_1 = {**EARLIER, "steps": 24, "tasks_per_step": 4, "es.population": 16, "es.scale": "relative"}
+_RELEASE_0_1 |= {"es.sigma_start": 0.06, "es.step_size": 0.03}
+_SIDES = {
+    "es": _Side({}),
+    "es_0_1": _Side(_RELEASE_0_1),
+    "grpo": _Side(_GRPO),
+    "grpo_lora": _Side(_GRPO | {"lora.rank": 8}),
+    "ppo": _Side({"algorithm": "ppo", "ppo.remat": False}),
+    "dense": _Side(_RELEASE_0_1 | {"es.rank": 0}),
+    "pytorch_loop": _Side(_RELEASE_0_1 | {"es.rank": 0}, "torch_side"),
+    "es_twice_as_long": _Side({"steps": 32}, stops_at_target=False),
+    # Each of these takes one part out of the default.
+    "shared_tasks": _Side({"es.shared_tasks": True, "es.population": 8, "tasks_per_step": 4}),
+    "even_noise": _Side({"es.scale": "relative", "es.sigma_start": 0.03, "es.calibrate": True}),
+    "no_broken_ties": _Side({"es.break_ties": False}),
+    "no_retries": _Side({"es.retries": False}),
+    "fixed_sigma": _Side({"es.sigma_rate": 0.0}),
+    "fixed_step": _Side({"es.step_size": 0.06}),
 }
 
 
-def _train(module: str, config: Config) -> dict[str, Any]:
-    side, device = harness.enter(module)
-    learner: harness.Learner = side.learner(config)
-    successes, episodes, seconds, compiling = {}, 0, 0.0, 0.0
-    for step in range(1, _PATIENCE * config.steps + 1):
+def _train(side: _Side, task: Task, config: Config) -> dict[str, Any]:
+    module, device = harness.enter(side.module)
+    learner: harness.Learner = module.learner(config)
+    scores, step, episodes, seconds, compiling = {0: learner.evaluate()[task.metric]}, 0, 0, 0.0, 0.0
+    at_target: dict[str, float] | None = None
+    while (episodes < _MOST_EPISODES and not at_target) if side.stops_at_target else step < config.steps:
         with stopwatch() as read:
-            episodes += learner.step(step - 1)
+            episodes += learner.step(step)
             whole, work = read().values()
-        seconds, compiling = seconds + work, compiling + whole - work
-        if step % max(config.steps // _EVALUATIONS, 1) == 0:
-            successes[str(step)] = success = round(learner.success(), 3)
-            tqdm.tqdm.write(f"step {step}: {seconds:.0f} seconds, held-out success {success:.1%}", sys.stderr)
-            if success >= _TARGET:
-                break
+        step, seconds, compiling = step + 1, seconds + work, compiling + whole - work
+        if episodes >= max(scores) + _EVALUATE_EVERY:
+            scores[episodes] = score = learner.evaluate()[task.metric]
+            tqdm.tqdm.write(
+                f"{episodes} episodes, {seconds:.0f} seconds: held-out {task.metric} {score:.1%}", sys.stderr
+            )
+            if score >= task.target and not at_target:
+                at_target = {"episodes": episodes, "seconds": round(seconds, 1)}
     return {
         "device": device,
-        "reached": max(successes.values()) >= _TARGET,
-        "seconds": round(seconds, 1),
+        "reached": at_target is not None,
+        **(at_target or {"episodes": episodes, "seconds": round(seconds, 1)}),
         "compile_seconds": round(compiling, 1),
-        "episodes": episodes,
-        "success_by_step": successes,
+        "score_by_episodes": {str(played): round(score, 3) for played, score in scores.items()},
     }
 
 
+def _chosen(flag: str, names: str, known: Collection[str]) -> list[str]:
+    chosen = list(dict.fromkeys(name.strip() for name in names.split(",")))
+    for name in (name for name in chosen if name not in known):
+        raise UserError(f"--{flag} has no {name!r}.{did_you_mean(name, known)} Choose from {', '.join(known)}.")
+    return chosen
+
+
 def run(
-    model: str = DEFAULT_MODEL, dtype: str = "float32", repeats: int = 3, workdir: str | None = None
+    model: str = DEFAULT_MODEL,
+    dtype: str = "float32",
+    repeats: int = 5,
+    workdir: str | None = None,
+    tasks: str = ",".join(SUITE),
+    sides: str = "es,es_0_1,grpo",
 ) -> dict[str, Any]:
     """`repeats` is the number of seeds. Finished runs are kept in a `workdir`, from which the command continues."""
-    harness.require(*_PEERS)
+    task_names, side_names = _chosen("tasks", tasks, SUITE), _chosen("sides", sides, _SIDES)
+    peers = _PEERS if "pytorch_loop" in side_names else ()
+    harness.require(*peers)
+    if peers and task_names != ["running_total"]:
+        raise UserError("pytorch_loop plays only the quickstart's task. Give --tasks=running_total.")
     shared = {"model.name": model, "model.dtype": dtype}
-    load_config(_PRESET, shared)
+    for task in task_names:
+        registry.factory(load_config(_PRESET, shared | SUITE[task].settings).env, "eval")
     hub.locate(model)
-    setting, log = harness.setting(*_PEERS), Path(workdir, "learn.jsonl") if workdir else None
+    setting, log = harness.setting(*peers), Path(workdir, "learn.jsonl") if workdir else None
     if log:
         with writing_to(log):
             log.parent.mkdir(parents=True, exist_ok=True)
     earlier = jsonl.read(log) if log else []
-    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in _SIDES}
-    for seed, name in tqdm.tqdm([(seed, name) for seed in range(repeats) for name in _SIDES], unit="run"):
-        module, settings = _SIDES[name]
-        config = load_config(_PRESET, shared | settings | {"seed": seed})
-        identity = as_json({"side": name, **run_settings(config), **setting})
+    runs: dict[str, dict[str, list[dict[str, Any]]]] = {task: {side: [] for side in side_names} for task in task_names}
+    for seed, task, side in tqdm.tqdm(list(itertools.product(range(repeats), task_names, side_names)), unit="run"):
+        config = load_config(_PRESET, {**shared, **SUITE[task].settings, **_SIDES[side].settings, "seed": seed})
+        identity = as_json({"side": side, "target": SUITE[task].target, **run_settings(config), **harness.setting()})
         result = next((row["result"] for row in earlier if row.get("run") == identity), None)
         if result is None:
             with harness.new_process() as process:
-                result = process.submit(_train, module, config).result()
+                result = process.submit(_train, _SIDES[side], SUITE[task], config).result()
             if log:
                 jsonl.rewrite(log, earlier := [*earlier, {"run": identity, "result": result}])
-        runs[name].append(result)
-        harness.check_alike({name: done[-1]["device"] for name, done in runs.items() if done})
-    return {"median_seconds": {name: _median(results) for name, results in runs.items()}, "runs": runs, **setting}
+        runs[task][side].append(result)
+        harness.check_alike({name: done[-1]["device"] for name, done in runs[task].items() if done})
+    medians = {task: {side: _medians(done) for side, done in by_side.items()} for task, by_side in runs.items()}
+    return {"medians": medians, "episodes_over_es": _over_es(runs), "runs": runs, **setting}
 
 
-def _median(runs: list[dict[str, Any]]) -> float | None:
-    """None if it depends on a run that gave up."""
-    median = statistics.median(run["seconds"] if run["reached"] else math.inf for run in runs)
-    return median if math.isfinite(median) else None
+def _medians(runs: list[dict[str, Any]]) -> dict[str, float | None]:
+    """A median is None if it depends on a run that gave up."""
+    medians: dict[str, float | None] = {"reached": sum(run["reached"] for run in runs)}
+    for cost in ("episodes", "seconds"):
+        median = statistics.median(run[cost] if run["reached"] else math.inf for run in runs)
+        medians[cost] = median if math.isfinite(median) else None
+    return medians
+
+
+def _over_es(runs: Mapping[str, Mapping[str, list[dict[str, Any]]]]) -> dict[str, float]:
+    """By side, the geometric mean over the reporting tasks of its median episodes over ES's. A miss counts its all."""
+    ratios = collections.defaultdict(list)
+    for by_side in (by_side for task, by_side in runs.items() if SUITE[task].is_for_reporting and "es" in by_side):
+        medians = {side: statistics.median(run["episodes"] for run in done) for side, done in by_side.items()}
+        for side in medians.keys() - {"es"}:
+            ratios[side].append(medians[side] / medians["es"])
+    return {side: round(statistics.geometric_mean(ratios[side]), 2) for side in sorted(ratios)}

@@ -68,7 +68,7 @@ def open_es(config: Config, members_at_once: int) -> Job:
     architecture, start, rows = model.architecture, model.weights.load(), (1, config.tasks_per_step)
     size = float(np.median([np.sqrt(np.mean(np.square(tensor))) for tensor in start.values() if tensor.ndim == 2]))
     strategy = Open_ES(
-        config.es.population, start, optimizer=optax.sgd(1e-3), std_schedule=lambda _: config.es.sigma_start * size
+        config.es.population, start, optimizer=optax.sgd(1e-3), std_schedule=lambda _: config.es.sigma.start * size
     )
 
     def returns(params: Params, opening: tuple) -> jax.Array:

@@ -13,7 +13,7 @@ import torch
 import transformers
 import transformers.models.llama.modeling_llama  # Imported lazily, it would count as the job's memory.
 
-from esopt import noise, schedules, shaping
+from esopt import noise, shaping
 from esopt.config import ESConfig
 from esopt.experiments.bench import workload
 from esopt.experiments.bench.harness import Counts, Job, Learner
@@ -69,7 +69,7 @@ class Loop:
             weights = shaping.member_weights(np.array(rewards), shaping.load(config.shaping))
             for seed, difference in zip(pairs, weights[::2] - weights[1::2], strict=True):
                 if difference:
-                    self._add_noise(seed, config.step_size * difference / config.population)
+                    self._add_noise(seed, config.learning_rate * difference / config.population)
         synchronize()
 
 
@@ -87,7 +87,7 @@ def generations(work: workload.Workload) -> Job:
 
     def generation() -> Counts:
         written.clear()
-        loop.generation(config.sigma_start, fitness)
+        loop.generation(config.sigma.start, fitness)
         return {"generated_tokens": sum(written)}
 
     return generation
@@ -149,7 +149,6 @@ def player(model: Any, config: Config) -> Callable[[registry.Split, Sequence[int
 
 def learner(config: Config) -> Learner:
     model = load(config.model.name, config.model.dtype)
-    sigma = schedules.Anneal(config.es.sigma_start, config.es.sigma_end, config.es.schedule, config.es.warmup_steps)
     play, loop = player(model, config), Loop(model, config.es, config.seed)
     num_tasks = protocol.Rules.of(registry.factory(config.env, "eval")()).num_tasks
 
@@ -160,8 +159,8 @@ def learner(config: Config) -> Learner:
             scores.append(trajectory.summarise(play("train", tasks)))
             return scores[-1]["reward"]
 
-        loop.generation(sigma(index, config.steps), fitness)
+        loop.generation(config.es.sigma(index, config.steps), fitness)
         return int(sum(score["episodes"] for score in scores))
 
     held_out = seeds.evaluation_tasks(config.eval_tasks or num_tasks or 1, num_tasks, is_shuffled=True)
-    return Learner(step, lambda: trajectory.summarise(play("eval", held_out))["success"])
+    return Learner(step, lambda: trajectory.summarise(play("eval", held_out)))

@@ -20,18 +20,18 @@ __all__ = ["add_ons", "es", "grpo", "ppo"]
 
 
 def es(config: Config) -> EvolutionStrategy:
-    """Agentic ESOpt's ES, with the settings in `es.*`."""
+    """Evolution strategies, with the settings in `es.*`."""
     settings = config.es
+    tuned = ("es.step_size", settings.learning_rate)
+    if settings.step_size is None and not settings.optimizer:
+        tuned = ("es.step_factor", settings.step_factor)
+    as_given = ("step_size", "optimizer", "optimizer_args", "decay_to_start", "calibrate", "sigma_rate", "step_factor")
     return EvolutionStrategy(
         noise=settings,
         shaping_fn=shaping.load(settings.shaping),
-        sigma=schedules.Anneal(settings.sigma_start, settings.sigma_end, settings.schedule, settings.warmup_steps),
-        step_size=settings.step_size,
-        optimizer=settings.optimizer,
-        optimizer_args=settings.optimizer_args,
-        decay_to_start=settings.decay_to_start,
-        calibrate=settings.calibrate,
-        step_size_setting=("es.step_size", settings.step_size),
+        sigma=settings.sigma,
+        step_size_setting=tuned,
+        **{name: getattr(settings, name) for name in (*as_given, "shared_tasks", "retries", "break_ties")},
     )
 
 

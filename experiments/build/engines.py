@@ -35,7 +35,7 @@ from esopt.rl.envs.tools.sandbox import Sandbox
 from esopt.rl.envs.web.browsers import Browsers
 from esopt.rl.rollout import chunking, instructions, mixed_engine, thinking
 from esopt.rl.rollout.device_engine import DeviceEngine
-from esopt.rl.rollout.engine import Engine, Population, Unperturbed
+from esopt.rl.rollout.engine import Engine, Population, Tasks, Unperturbed
 from esopt.rl.rollout.episode import Codec
 from esopt.rl.rollout.mixed_engine import MixedEngine
 from esopt.rl.rollout.program_engine import ProgramEngine
@@ -203,7 +203,7 @@ def sampling_plainly(engine: Engine) -> Engine:
     return dataclasses.replace(engine, sampler=dataclasses.replace(engine.sampler, config=plain))
 
 
-def play(engine: Engine, policy: Params | Population, tasks: Sequence[int], key: jax.Array, group_size: int) -> Groups:
+def play(engine: Engine, policy: Params | Population, tasks: Tasks, key: jax.Array, group_size: int) -> Groups:
     """For params, a list of episodes for each task. For a population, a list for each member."""
     if not isinstance(policy, dict):
         return engine.run(policy, tasks, key, group_size)
@@ -225,7 +225,7 @@ def rollout_fn_at(config: Config, engine: Engine, step: int) -> RolloutFn:
         draw: int = 0,
         *,
         document: str | None = None,
-        tasks: Sequence[int] | None = None,
+        tasks: Tasks | None = None,
     ) -> Groups:
         if not isinstance(group_size, numbers.Integral) or group_size < 1:
             raise UserError(f"The algorithm asked for a group_size of {group_size!r}. Give it a whole number above 0.")

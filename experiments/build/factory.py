@@ -73,7 +73,8 @@ def checked(config: Config) -> Algorithm:
 
 
 def context(config: Config, model: Model) -> RunContext:
-    return RunContext(model, config.seed, config.sampling, registry.is_on_device(config.env))
+    is_on_device = registry.is_on_device(config.env)
+    return RunContext(model, config.seed, config.sampling, is_on_device, tasks_per_step=config.tasks_per_step)
 
 
 def set_up(config: Config, model: Model) -> Algorithm:

@@ -42,7 +42,7 @@ def eoh(config: Config) -> EoH:
         warning = "With env.args alone, evaluation uses the training instance. Give env.eval_args another n and w."
         logging.log_first_n(logging.WARNING, warning, 1)
     if config.eoh.es and config.es.calibrate:
-        raise UserError("es.calibrate needs training tasks to probe, and eoh has none. Leave it out.")
+        raise UserError("es.calibrate compares replies to training tasks, and eoh has none. Leave it out.")
     if config.eoh.es and config.es.antithetic and config.eoh.mutants % 2:
         raise UserError("Antithetic members come in pairs. Make eoh.mutants even, or set es.antithetic to false.")
     return EoH(config.eoh, config.writer, _strategy(config))

@@ -18,6 +18,8 @@ from esopt.experiments.configs.schema import GROUP_OF, WITH_LORA, Config, Defaul
 from esopt.models.config import LoRAConfig
 
 ConfigSource = Config | str | os.PathLike[str]
+# What a run did that was stored before these fields existed.
+EARLIER = {"es.shared_tasks": True, "es.retries": False, "es.break_ties": False, "es.sigma_rate": 0.0}
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -52,7 +54,8 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 
 def from_settings(settings: Mapping[str, Any], run: str | None = None) -> Config:
     """A config from a run's stored settings. It runs none of the code that they name."""
-    return resolve(current_defaults(None), _algorithm(settings, "es"), settings, run)
+    earlier = EARLIER if "es.rank" in settings else {}
+    return resolve(current_defaults(None), _algorithm(settings, "es"), {**earlier, **settings}, run)
 
 
 def _algorithm(chosen: Mapping[str, Any], default: str) -> str:

@@ -115,7 +115,7 @@ def _read(manifest: Mapping[str, Any], now: Defaults, source: object) -> Default
             return None
         return then._replace(
             algorithm=now.algorithm if ":" in then.algorithm else then.algorithm,
-            fields=now.fields | checked(then.fields, now.fields),
+            fields=now.fields | load.EARLIER | checked(then.fields, now.fields),
             settings=checked(then.settings, now.settings),
             policy_gradients=checked(then.policy_gradients, now.policy_gradients),
             variants={name: checked(layer, now.variants.get(name, {})) for name, layer in then.variants.items()},

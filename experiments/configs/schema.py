@@ -82,7 +82,10 @@ class Config(Options):
     seed: int = option(0, "Fixes the noise, the training tasks and the sampling.", at_least=0, at_most=2**31 - 1)
     steps: int = option(100, "Updates; for ES, generations. Raise it to extend a run.", at_least=0)
     tasks_per_step: int = option(
-        4, "Tasks in a step. Each is played by every member, or by a group. For SFT, dialogues.", at_least=1
+        1,
+        "Tasks that each member of ES plays in a step. For policy gradients and prompt learners, the step's tasks, 4 "
+        "by default. For SFT, dialogues.",
+        at_least=1,
     )
     eval_tasks: int | None = option(
         None,

@@ -22,6 +22,7 @@ Panels = dict[str, dict[str, str]]  # Title -> metric -> label.
 _ES: Panels = {
     "Tied rewards": {"es/tied_populations": "populations so far", "es/tied_pairs": "pairs in the step"},
     "σ": {"es/sigma": ""},
+    "Step size": {"es/step_size": ""},
 }
 _GRADIENTS: Panels = {
     "Tied rewards": {"pg/tied_steps": "steps so far", "pg/tied_groups": "groups in the step"},

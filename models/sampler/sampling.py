@@ -81,7 +81,7 @@ def _nucleus_edge(logits: jax.Array, top_p: float) -> jax.Array:
 
 
 def sample(logits: jax.Array, keys: jax.Array, config: SamplingConfig) -> tuple[jax.Array, jax.Array]:
-    """Tokens [P, B] and their log-probabilities (0 if greedy), from `logits` [P, B, V].
+    """Tokens [P, B] and their log-probabilities (at temperature 1 if greedy), from `logits` [P, B, V].
 
     `keys` is [P, B], or [1, B] for all members. With Gumbel's trick, close distributions mostly give the same token
     for the same key, so members' rewards differ through their weights and not by chance. Choosing a group of tokens
@@ -91,14 +91,13 @@ def sample(logits: jax.Array, keys: jax.Array, config: SamplingConfig) -> tuple[
     scores = logits if greedy else truncate(logits / config.temperature, config)
     size = min(vocabulary, _GROUP)
     groups = _in_groups(scores, size)
-    by_group = groups.max(axis=-1) if greedy else jax.nn.logsumexp(groups, axis=-1)
+    masses = jax.nn.logsumexp(groups, axis=-1)
+    by_group = groups.max(axis=-1) if greedy else masses
     draws = (size + by_group.shape[-1] * (size < vocabulary),)
     draw_gumbel = jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, draws)))
     gumbel = jnp.zeros((1, 1, *draws)) if greedy else draw_gumbel(keys)
     group = jnp.argmax(by_group + gumbel[..., -by_group.shape[-1] :], axis=-1)
     within = jnp.take_along_axis(groups, group[..., None, None], axis=2)[:, :, 0]
     place = jnp.argmax(within + gumbel[..., :size], axis=-1)
-    if greedy:
-        return group * size + place, jnp.zeros(logits.shape[:2])
     chosen = jnp.take_along_axis(within, place[..., None], axis=-1)[..., 0]
-    return group * size + place, chosen - jax.nn.logsumexp(by_group, axis=-1)
+    return group * size + place, chosen - jax.nn.logsumexp(masses, axis=-1)

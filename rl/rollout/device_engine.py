@@ -1,7 +1,7 @@
 """The device engine: the episodes of a whole batch are one compiled scan over their turns.
 
 Axes: P members, B tasks, R = B x rollouts rows, N turns, U tokens in the first observation, O in a later one,
-L in an episode, C = 1 + tags of a token.
+L in an episode, C = 1 + tags of a token. Q is P, or 1 if all members play the same tasks.
 """
 
 import dataclasses
@@ -40,7 +40,7 @@ class _Carry(NamedTuple):
 
 
 class _Played(NamedTuple):
-    first: jax.Array  # [B, U, C]
+    first: jax.Array  # [Q, B, U, C]
     turns: jax.Array  # [P, R, N, 1 + O, C], each action and the observation after it. PAD once the episode is over.
     logprobs: jax.Array  # [P, R, N]
     rewards: jax.Array  # [P, R, N]
@@ -70,7 +70,7 @@ def answer(asked: jax.Array, action: jax.Array, observation: jax.Array) -> jax.A
 
 @functools.partial(jax.jit, static_argnames="env")
 def _reset(env: CheckedEnv, seeds: jax.Array) -> tuple[Any, jax.Array]:
-    return sharding.replicated(jax.vmap(env.reset)(seeds))
+    return sharding.replicated(jax.vmap(jax.vmap(env.reset))(seeds))
 
 
 @program(static_argnames=("architecture", "config", "env", "members"))
@@ -83,22 +83,22 @@ def _play(
     opening: tuple[Any, jax.Array],
     keys: jax.Array,
 ) -> _Played:
-    """`opening` is what `_reset` gave for B tasks, and `keys` is [R]."""
+    """`opening` is what `_reset` gave for [Q, B] tasks, and `keys` is [Q, R]."""
     states, first = opening
-    tasks, rows, turns = len(first), (members, len(keys)), env.sizes.max_turns
+    tasks, rows, turns = first.shape[1], (members, keys.shape[1]), env.sizes.max_turns
     step = jax.vmap(jax.vmap(env.step))
 
     def for_members(array: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(array, (members, *array.shape))
+        return jnp.broadcast_to(array, (members, *array.shape[1:]))
 
     def for_rollouts(array: jax.Array) -> jax.Array:
-        return jnp.repeat(array, len(keys) // tasks, axis=1)
+        return jnp.repeat(array, rows[1] // tasks, axis=1)
 
     def take_turn(carry: _Carry, turn: jax.Array) -> tuple[_Carry, tuple[Any, ...]]:
         hidden, cache = decoder.forward_tagged(architecture, weights, carry.unread, carry.cache)
         hidden = jnp.sum(hidden, axis=2, where=last_token(carry.unread)[..., None])
-        turn_keys = fold_each(keys, jnp.full(len(keys), turn))
-        action, logprob = sampling.sample(decoder.logits(architecture, weights, hidden), turn_keys[None], config)
+        turn_keys = fold_each(keys.ravel(), jnp.full(keys.size, turn)).reshape(keys.shape)
+        action, logprob = sampling.sample(decoder.logits(architecture, weights, hidden), turn_keys, config)
         state, outcome = step(carry.state, action)
         # A finished episode keeps stepping, but its results are masked.
         observation = jnp.where(outcome.done[..., None, None], PAD, outcome.observation)
@@ -108,7 +108,7 @@ def _play(
         return _Carry(state, unread, done, success, cache), (unread, logprob, outcome.reward, outcome.read)
 
     states = jax.tree.map(lambda leaf: for_rollouts(for_members(leaf)), states)
-    prefix, unread = jax.vmap(split_opening, (0, None))(first, env.turn_tokens)
+    prefix, unread = jax.vmap(jax.vmap(functools.partial(split_opening, width=env.turn_tokens)))(first)
     cache = decoder.empty_cache(architecture, (members, tasks), env.tokens, weights.dtype)
     _, cache = decoder.forward_tagged(architecture, weights, for_members(prefix), cache)
     all_false = jnp.zeros(rows, bool)
@@ -133,7 +133,7 @@ class DeviceEngine:
         return self.env.sizes.num_tasks
 
     def run(
-        self, population: engine.Population, seeds: Sequence[int], key: jax.Array, rollouts: int = 1
+        self, population: engine.Population, seeds: engine.Tasks, key: jax.Array, rollouts: int = 1
     ) -> list[list[Trajectory]]:
         played = engine.in_shares(population.size, seeds, functools.partial(self._run_share, population, key, rollouts))
         engine.check_any_scored([episode for member in played for episode in member])
@@ -141,38 +141,40 @@ class DeviceEngine:
         return played
 
     def _run_share(
-        self, population: engine.Population, key: jax.Array, rollouts: int, share: Sequence[int], seeds: Sequence[int]
+        self, population: engine.Population, key: jax.Array, rollouts: int, share: Sequence[int], seeds: np.ndarray
     ) -> list[list[Trajectory]]:
         members_at_once, tasks_at_once = chunking.batch_shape(
-            len(share), len(seeds), max(self.chunk_size // rollouts, 1), population.shares_params
+            len(share), seeds.shape[1], max(self.chunk_size // rollouts, 1), population.shares_params
         )
-        chunks = []
-        for first in range(0, len(seeds), tasks_at_once):
-            tasks = seeds[first : first + tasks_at_once]
-            padded = np.resize(np.array(tasks, np.uint32), tasks_at_once)
-            keys = fold(key, padded.repeat(rollouts), np.tile(np.arange(rollouts), len(padded)))
-            chunks.append((tasks, _reset(self.env, padded), keys))
+        is_shared = bool((seeds == seeds[0]).all())
 
-        def start_batches() -> Iterator[tuple[range, Sequence[int], _Played]]:
+        @functools.lru_cache(None if is_shared else 0)
+        def begin(members: range, first: int) -> tuple[tuple[Any, jax.Array], jax.Array]:
+            tasks = np.resize(np.arange(seeds.shape[1])[first:], tasks_at_once)
+            padded = seeds[np.ix_(np.resize(members, 1 if is_shared else members_at_once), tasks)].astype(np.uint32)
+            keys = fold(key, padded.repeat(rollouts, axis=1), np.tile(np.arange(rollouts), tasks_at_once))
+            return _reset(self.env, padded), keys
+
+        def start_batches() -> Iterator[tuple[range, np.ndarray, _Played]]:
             for members, weights in engine.member_chunks(population, share, members_at_once):
-                for tasks, opening, keys in chunks:
-                    arrays = _play(self.architecture, self.sampling, self.env, members_at_once, weights, opening, keys)
-                    yield members, tasks, sharding.paced(arrays)
+                for first in range(0, seeds.shape[1], tasks_at_once):
+                    begun = begin(range(1) if is_shared else members, first)
+                    arrays = _play(self.architecture, self.sampling, self.env, members_at_once, weights, *begun)
+                    yield members, seeds[members, first : first + tasks_at_once], sharding.paced(arrays)
 
         played: list[list[Trajectory]] = [[] for _ in share]
         last: list[Any] = [None]
         # The device plays the next batch while the host unpacks this one.
         for (members, tasks, arrays), _ in itertools.pairwise(itertools.chain(start_batches(), last)):
-            for member, episode in self._trajectories(jax.device_get(arrays), len(members), tasks, rollouts):
+            for member, episode in self._trajectories(jax.device_get(arrays), tasks, rollouts):
                 played[members[member]].append(episode)
             self.check_stop()
         return played
 
-    def _trajectories(
-        self, played: Any, members: int, tasks: Sequence[int], rollouts: int
-    ) -> Iterator[tuple[int, Trajectory]]:
+    def _trajectories(self, played: Any, tasks: np.ndarray, rollouts: int) -> Iterator[tuple[int, Trajectory]]:
+        """`tasks` [members, tasks] has the seeds of the batch, without its padding."""
         *rows, turns, width, columns = played.turns.shape
-        first = np.broadcast_to(played.first.repeat(rollouts, axis=0), (*rows, *played.first.shape[1:]))
+        first = np.broadcast_to(played.first.repeat(rollouts, axis=1), (*rows, *played.first.shape[2:]))
         # The observation after the last turn is never read.
         tagged = np.concatenate([first, played.turns.reshape(*rows, -1, columns)], axis=2)[:, :, : 1 - width]
         self._check_ids(played.first, tagged)
@@ -189,8 +191,9 @@ class DeviceEngine:
         ends, kept_places = sizes.cumsum().reshape(rows), kept % len(places)
         tokens, logprobs = tagged.reshape(-1, columns).take(kept, axis=0), logprobs.take(kept)
         is_action, turn_of = is_action[kept_places], turn_of[kept_places]
-        for place in itertools.product(range(members), range(len(tasks) * rollouts)):
-            size, end, seed, error = sizes.item(place), ends.item(place), tasks[place[1] // rollouts], None
+        seeds = tasks.repeat(rollouts, axis=1)
+        for place in itertools.product(*map(range, seeds.shape)):
+            size, end, seed, error = sizes.item(place), ends.item(place), seeds.item(place), None
             if broken[place]:
                 error = engine.exclusion(self.config, seed, "returned a reward that is not a finite number below 1e30")
             span = slice(end - size, end)
@@ -233,7 +236,7 @@ class DeviceEngine:
             tagged.min() < PAD
             or tagged[..., 0].max() >= sizes.vocab_size
             or tagged[..., 1:].max(initial=PAD) >= sizes.num_tags
-            or (first[..., 0] == PAD).all(axis=1).any()
+            or (first[..., 0] == PAD).all(axis=-1).any()
         ):
             raise UserError(
                 f"The environment {self.config.name} gave an observation out of range. Ids must lie below vocab_size "

@@ -17,6 +17,7 @@ from esopt.rl.config import EnvConfig
 from esopt.rl.trajectory import Trajectory
 
 T = TypeVar("T")
+Tasks = Sequence[int] | Sequence[Sequence[int]]  # Seeds [B] that all members play, or each member's own [P, B].
 
 
 class Population(Protocol):
@@ -41,6 +42,23 @@ class Unperturbed:
         return Weights(self.params)
 
 
+@dataclasses.dataclass(frozen=True)
+class Subset:
+    whole: Population
+    members: Sequence[int]
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def shares_params(self) -> bool:
+        return self.whole.shares_params
+
+    def weights(self, members: np.ndarray) -> Weights:
+        return self.whole.weights(np.take(self.members, members))
+
+
 class Engine(Protocol):
     @property
     def chunk_size(self) -> int:
@@ -49,21 +67,29 @@ class Engine(Protocol):
     @property
     def num_tasks(self) -> int | None: ...
 
-    def run(
-        self, population: Population, seeds: Sequence[int], key: jax.Array, rollouts: int = 1
-    ) -> list[list[Trajectory]]:
-        """Each member's trajectories, by task and then by rollout. Members share tasks and sampling randomness."""
+    def run(self, population: Population, seeds: Tasks, key: jax.Array, rollouts: int = 1) -> list[list[Trajectory]]:
+        """Each member's trajectories, by task and then by rollout. Members on one task share sampling randomness."""
+
+
+def by_member(seeds: Tasks, size: int) -> np.ndarray:
+    """[P, B] seeds, for so many members."""
+    table = np.array(seeds, np.int64, ndmin=2)
+    if table.ndim != 2 or len(table) not in (1, size):
+        raise UserError(f"Give one list of task seeds, or one for each of {size} members; not the shape {table.shape}.")
+    return np.broadcast_to(table, (size, table.shape[1]))
 
 
 def in_shares(
-    size: int, seeds: Sequence[int], play: Callable[[Sequence[int], Sequence[int]], list[list[Trajectory]]]
+    size: int, seeds: Tasks, play: Callable[[Sequence[int], np.ndarray], list[list[Trajectory]]]
 ) -> list[list[Trajectory]]:
-    """Each replica does `play(members, seeds)` for its share of the `size` members, or of one member's tasks.
+    """Each replica does `play(members, their seeds)` for its share of the `size` members, or of one member's tasks.
 
     Tokens and texts stay where they were played, and other replicas get summaries.
     """
-    members, tasks = (mesh.share(range(size)), seeds) if size > 1 else (range(1), mesh.share(seeds))
-    played = play(members, tasks) if members and tasks else []
+    table = by_member(seeds, size)
+    every = range(table.shape[1])
+    members, tasks = (mesh.share(range(size)), every) if size > 1 else (range(1), mesh.share(every))
+    played = play(members, table[np.ix_(members, tasks)]) if members and tasks else []
     if mesh.replicas() > 1:
         shares = multihost.gather_replicas([[episode.for_other_replicas() for episode in member] for member in played])
         shares[mesh.replica_index()] = played

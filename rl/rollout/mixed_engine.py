@@ -27,23 +27,28 @@ class MixedEngine:
     def map(self, change: Callable[[Any], engine.Engine]) -> "MixedEngine":
         return dataclasses.replace(self, parts={name: change(part) for name, part in self.parts.items()})
 
-    def run(self, population: engine.Population, seeds: Sequence[int], key: jax.Array, rollouts: int = 1) -> Groups:
-        tasks = [task_of(seed, self.weights) for seed in seeds]
-        by_task: dict[int, Groups] = {}  # Each member's rollouts, by the task's place in `seeds`.
+    def run(self, population: engine.Population, seeds: engine.Tasks, key: jax.Array, rollouts: int = 1) -> Groups:
+        table = engine.by_member(seeds, population.size).tolist()
+        tasks = [[task_of(seed, self.weights) for seed in row] for row in table]
+        by_task: dict[tuple[int, int], list[Trajectory]] = {}  # The rollouts, by their place in the table.
         for number, (name, part) in enumerate(self.parts.items()):
-            if not (places := [place for place, task in enumerate(tasks) if task[0] == name]):
-                continue
-            own_seeds, own_key = [tasks[place][1] for place in places], jax.random.fold_in(key, number)
-            played = dataclasses.replace(part, is_part=True).run(population, own_seeds, own_key, rollouts)
-            for index, place in enumerate(places):
-                groups = (member[index * rollouts : (index + 1) * rollouts] for member in played)
-                by_task[place] = [labelled(group, name, task_seed=seeds[place]) for group in groups]
-        members = [
-            [episode for place in range(len(tasks)) for episode in by_task[place][member]]
-            for member in range(population.size)
+            places = [[place for place, task in enumerate(row) if task[0] == name] for row in tasks]
+            part, part_key = dataclasses.replace(part, is_part=True), jax.random.fold_in(key, number)
+            # Members with tasks of their own differ in how many they have here, and a run takes equal numbers.
+            for count in sorted(set(map(len, places)) - {0}):
+                members = [member for member, found in enumerate(places) if len(found) == count]
+                part_seeds = [[tasks[member][place][1] for place in places[member]] for member in members]
+                played = part.run(engine.Subset(population, members), part_seeds, part_key, rollouts)
+                for member, episodes in zip(members, played, strict=True):
+                    for index, place in enumerate(places[member]):
+                        group = episodes[index * rollouts : (index + 1) * rollouts]
+                        by_task[member, place] = labelled(group, name, task_seed=table[member][place])
+        played = [
+            [episode for place in range(len(row)) for episode in by_task[member, place]]
+            for member, row in enumerate(table)
         ]
-        engine.check_any_scored([episode for member in members for episode in member])
-        return members
+        engine.check_any_scored([episode for member in played for episode in member])
+        return played
 
 
 def labelled(episodes: Sequence[Trajectory], part: str, **changes: Any) -> list[Trajectory]:

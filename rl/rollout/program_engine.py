@@ -19,7 +19,7 @@ from esopt.distributed import multihost
 from esopt.rl import trajectory
 from esopt.rl.envs.heuristics.problem import Invalid, Problem
 from esopt.rl.envs.tools.sandbox import Sandbox
-from esopt.rl.rollout.engine import Population
+from esopt.rl.rollout.engine import Population, Tasks
 from esopt.rl.trajectory import Trajectory
 
 _LARGEST_PART = 2**26  # Bytes of inputs and answers.
@@ -78,15 +78,14 @@ class ProgramEngine:
     def num_tasks(self) -> int | None:
         return self.problem.num_tasks
 
-    def run(
-        self, population: Population, seeds: Sequence[int], key: jax.Array, rollouts: int = 1
-    ) -> list[list[Trajectory]]:
-        ((objectives, failure),) = self.judge([self.document], seeds, self.check_stop)
+    def run(self, population: Population, seeds: Tasks, key: jax.Array, rollouts: int = 1) -> list[list[Trajectory]]:
+        tasks = np.ravel(seeds).tolist()
+        ((objectives, failure),) = self.judge([self.document], tasks, self.check_stop)
         if failure:
             logging.warning("In this evaluation the program %s, and counts as invalid.", failure)
         episodes = (
             trajectory.single_turn(seed, "The best program.", self.document, -objective, failure)
-            for seed, objective in zip(seeds, objectives, strict=True)
+            for seed, objective in zip(tasks, objectives, strict=True)
         )
         return [list(episodes)]
 

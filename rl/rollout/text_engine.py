@@ -1,4 +1,4 @@
-"""The text engine: plays every member of a population on every task, in batches on the device.
+"""The text engine: plays every member of a population on its tasks, in batches on the device.
 
 Axes: P members and B rows of one batch; a row is one rollout of one task.
 """
@@ -31,7 +31,7 @@ class _Chunk(NamedTuple):
     """Episodes whose environments are open together."""
 
     members: Sequence[int]
-    rows: np.ndarray  # [., 2], each a task's seed and a rollout's number.
+    rows: np.ndarray  # [members, rows, 2], each a task's seed and a rollout's number.
     shape: tuple[int, int]  # (P, B) of its first batch, which a short last chunk does not fill.
     key: jax.Array
     episodes: dict[Row, Episode]
@@ -66,35 +66,35 @@ class TextEngine:
         return self.pool.rules.num_tasks
 
     def run(
-        self, population: engine.Population, seeds: Sequence[int], key: jax.Array, rollouts: int = 1
+        self, population: engine.Population, seeds: engine.Tasks, key: jax.Array, rollouts: int = 1
     ) -> list[list[Trajectory]]:
         played = engine.in_shares(population.size, seeds, functools.partial(self._run_share, population, key, rollouts))
         self._check(played)
         return played
 
     def _run_share(
-        self, population: engine.Population, key: jax.Array, rollouts: int, share: Sequence[int], seeds: Sequence[int]
+        self, population: engine.Population, key: jax.Array, rollouts: int, share: Sequence[int], seeds: np.ndarray
     ) -> list[list[Trajectory]]:
-        rows = np.array(list(itertools.product(seeds, range(rollouts))), np.uint32)
-        members_at_once, rows_at_once = chunking.batch_shape(
-            len(share), len(rows), self.chunk_size, population.shares_params
-        )
+        rows = np.array([list(itertools.product(tasks, range(rollouts))) for tasks in seeds], np.uint32)
+        shape = chunking.batch_shape(len(share), rows.shape[1], self.chunk_size, population.shares_params)
+        members_at_once, rows_at_once = shape
         rules = instructions.added_to(self.pool.rules, self.document)
         rules = dataclasses.replace(rules, reply_prefix=self.reply_prefix or rules.reply_prefix)
         played: list[list[Trajectory]] = [[] for _ in share]
         machine.return_freed_memory()  # What the last update freed.
         for places, weights in engine.member_chunks(population, share, members_at_once):
             members = [share[place] for place in places]
-            for first in range(0, len(rows), rows_at_once):
-                chunk = _Chunk(members, rows[first : first + rows_at_once], (members_at_once, rows_at_once), key, {})
-                for member, row in np.ndindex(len(members), len(chunk.rows)):
-                    chunk.episodes[member, row] = Episode(chunk.rows.item(row, 0), self.codec, rules, self.max_context)
+            for first in range(0, rows.shape[1], rows_at_once):
+                chunk = _Chunk(members, rows[places, first : first + rows_at_once], shape, key, {})
+                for member, row in np.ndindex(chunk.rows.shape[:2]):
+                    seed = chunk.rows.item(member, row, 0)
+                    chunk.episodes[member, row] = Episode(seed, self.codec, rules, self.max_context)
                 self._call_envs(chunk, self.pool.reset, {row: episode.seed for row, episode in chunk.episodes.items()})
                 self._play(chunk, {row: row for row in chunk.episodes}, chunk.shape, weights, self.sampler)
                 if chunk.unfinished():
                     for stage in self.later_stages:
                         self._continue(chunk, population, stage)
-                    if first + rows_at_once < len(rows):
+                    if first + rows_at_once < rows.shape[1]:
                         weights = population.weights(np.resize(members, members_at_once))
                 for (member, _), episode in chunk.episodes.items():
                     played[places[member]].append(episode.trajectory())
@@ -121,8 +121,8 @@ class TextEngine:
         """
         episodes, rules = {slot: chunk.episodes[row] for slot, row in slots.items()}, self.pool.rules
         tasks, rollouts, turns = np.zeros((3, *shape), np.uint32)
-        for slot, (_, place) in slots.items():
-            tasks[slot], rollouts[slot] = chunk.rows[place]
+        for slot, row in slots.items():
+            tasks[slot], rollouts[slot] = chunk.rows[row]
         keys = fold(chunk.key, tasks, rollouts)  # By task and rollout, so that batching changes no sample.
         batch = scheduler.Batch(sampler, weights, shape, rules.turn_limit if rules.context == "dialogue" else 1)
         is_last = sampler.max_context == self.max_context
@@ -166,7 +166,8 @@ class TextEngine:
                 self.max_context,
                 more_room,
             )
-        if any(len({episode.opening_checksum for episode in task} - {None}) > 1 for task in zip(*played, strict=True)):
+        openings = {(each.task_seed, checksum) for each in episodes if (checksum := each.opening_checksum) is not None}
+        if len(openings) > len(dict(openings)):
             logging.log_first_n(
                 logging.WARNING,
                 "The environment %s began differently from one seed, so members are compared on different "

@@ -98,7 +98,12 @@ def test_a_thousand_dense_bfloat16_members_leave_no_trace():
 
 def test_scales():
     start = {"a.mlp": np.full((2, 2), -3.0), "a.bias": np.zeros(2), "b.mlp": np.array([3.0, 4.0, 0.0, 0.0])}
-    assert noise.tensor_scales(start, ESConfig()) == pytest.approx({"a.mlp": 3, "a.bias": 0.01, "b.mlp": 2.5})
+    assert noise.tensor_scales(start, ESConfig(scale="relative")) == pytest.approx(
+        {"a.mlp": 3, "a.bias": 0.01, "b.mlp": 2.5}
+    )
+    shapes = {"0.self_attn.q": (2, 2), "0.linear_attn.in": (2, 2), "0.self_attn.bias": (2,), "0.mlp.up": (2, 2)}
+    by_default = noise.tensor_scales({name: np.full(shape, 2.0) for name, shape in shapes.items()}, ESConfig())
+    assert list(by_default.values()) == [2, 2, 0.5, 0.5]
     assert noise.tensor_scales(start, ESConfig(scale="absolute", trainable="mlp")) == {"a.mlp": 1, "b.mlp": 1}
     for pattern, message in [("attn", "matches no tensor.*a.mlp"), ("*mlp*", "not a regular expression")]:
         with pytest.raises(UserError, match=message):

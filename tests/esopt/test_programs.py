@@ -16,6 +16,7 @@ from esopt.config import ESConfig
 from esopt.core import target
 from esopt.core.errors import Diverged
 from esopt.population import NoisyPopulation
+from esopt.rl import trajectory
 from esopt.rl.algorithm import RunContext, StepInfo
 from esopt.rl.seeds import Stream, stream_key
 from esopt.update import Updater
@@ -134,12 +135,10 @@ def test_a_generation_takes_under_10_dispatches_at_any_depth(tmp_path, monkeypat
     chunks = [np.arange(16)] if rank else [np.array([0]), np.array([1])]
     monkeypatch.setattr(seed_log, "header", lambda *_: None)
 
-    def rollout_fn(population, draw):
+    def rollout_fn(population, tasks):
         for members in chunks:
             population.weights(members)
-        return [
-            [types.SimpleNamespace(total_reward=member / 2, reward_size=member)] for member in range(population.size)
-        ]
+        return [[trajectory.single_turn(0, "", "", member / 2, None)] for member in range(population.size)]
 
     for layers in (1, 4):
         tensors = start(layers, dtype)

@@ -1,4 +1,4 @@
-"""The host centre and the calibration."""
+"""The host centre."""
 
 import gc
 
@@ -7,11 +7,8 @@ import numpy as np
 import pytest
 
 import esopt
-from esopt import calibration
 from esopt.algorithm import EvolutionStrategy
 from esopt.config import ESConfig
-from esopt.experiments.run import jsonl
-from esopt.experiments.sweep import variance
 from esopt.rl.algorithm import RunContext, StepInfo
 from tests.support import runs, tiny
 
@@ -28,7 +25,7 @@ def test_the_copies_on_the_device_and_a_failure_that_loses_nothing(model, host_c
     idle, state = device_bytes(), strategy.init(model.weights.load())
     size = device_bytes() - idle
 
-    def rollout_fn(population, draw):
+    def rollout_fn(population, tasks):
         for member in range(3):
             weights = population.weights(np.array([member]))
             measured.append((device_bytes() - idle) / size)
@@ -48,54 +45,3 @@ def test_a_host_center_changes_no_bit_in_bfloat16(model_folder, tmp_path):
         last = esopt.train(runs.config(model_folder, es__host_center=on_host, **settings), tmp_path / name)
     assert last["weights/distance"] > 0
     tiny.assert_identical(runs.exported(tmp_path / "host"), runs.exported(tmp_path / "device"))
-
-
-@pytest.mark.parametrize(("best_sigma", "offset"), [(0.025, 0), (0.1, -5), (0.4, 5)])
-def test_calibration_finds_the_sigma_between_no_effect_and_harm(best_sigma, offset):
-    luck = np.repeat([1.0, -1.0], 8)[:, None]
-    assert (
-        calibration.best_factor(lambda sigma: offset + sigma * luck - sigma**2 / best_sigma / 2, 0.1)
-        == best_sigma / 0.1
-    )
-
-
-def test_calibration_passes_over_a_sigma_that_changes_nothing():
-    harm = np.array([[0.1], [0.2], [0.3], [np.nan]])
-    assert calibration.best_factor(lambda sigma: 1 - harm * sigma * (sigma >= 2), 1.0) == 2
-
-
-@pytest.mark.parametrize(("reward", "message"), [(0.0, "no member earned any reward"), (0.5, "earned the same")])
-def test_calibration_says_when_it_has_nothing_to_go_by(caplog, reward, message):
-    assert calibration.best_factor(lambda sigma: np.full((4, 2), reward), 0.1) == 1
-    assert message in caplog.text
-
-
-@pytest.mark.parametrize("optimizer", [None, "adam"])
-def test_a_calibrated_run_is_the_run_with_those_settings_and_pays_for_its_probe(
-    model_folder, tmp_path, monkeypatch, optimizer
-):
-    monkeypatch.setattr(calibration, "FACTORS", (2.0, 4.0))
-    settings = {"es__trainable": "up_proj", "es__optimizer": optimizer, "steps": 100, "budget__amount": (2 + 3) * 8}
-    config = runs.config(model_folder, es__calibrate=True, **settings)
-    monkeypatch.setenv("TRIP_SEED", runs.task_of(3))
-    monkeypatch.setenv("TRIP_ACTION", "raise")
-    with pytest.raises(esopt.UserError, match="tripped"):
-        esopt.train(config, tmp_path / "calibrated")
-    monkeypatch.delenv("TRIP_SEED")
-    last = esopt.train(config, tmp_path / "calibrated")
-    (factor,) = {row["calibration"] for row in jsonl.read(tmp_path / "calibrated/history.jsonl")[1:]}
-    assert factor in calibration.FACTORS
-    scaled = {f"es.{name}": factor * getattr(config.es, name) for name in ("sigma_start", "sigma_end", "step_size")}
-    esopt.train(esopt.load_config(config, scaled | {"es.calibrate": False, "budget.amount": 3 * 8}), tmp_path / "plain")
-    assert (last["step"], last["total/episodes"]) == (3, 40) and last["weights/distance"] > 0
-    for ours, plain in zip(*(runs.metrics(tmp_path / name)[1:] for name in ("calibrated", "plain")), strict=True):
-        assert (ours["train/reward"], ours["es/sigma"]) == (plain["train/reward"], plain["es/sigma"])
-    for folder, rebuild in [("plain", esopt.export), ("calibrated", esopt.replay)]:
-        tiny.assert_identical(runs.exported(tmp_path / folder, rebuild), runs.exported(tmp_path / "calibrated"))
-
-
-def test_a_gradient_estimate_is_not_calibrated(monkeypatch):
-    monkeypatch.setattr(calibration, "FACTORS", (4.0,))
-    asked, plain = (next(variance.estimates(runs.small(es__calibrate=on), 1))[0] for on in (True, False))
-    assert plain.any()
-    np.testing.assert_array_equal(asked, plain)

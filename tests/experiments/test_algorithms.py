@@ -39,9 +39,9 @@ def test_each_algorithm_brings_its_own_defaults_to_any_preset(preset):
 
 def test_choices_outlive_a_change_of_algorithm():
     plain = esopt.load_config("quickstart", {"algorithm": "grpo"})
-    assert plain.steps != 24 == esopt.load_config("quickstart").steps
-    chosen = dataclasses.replace(esopt.load_config("quickstart", {"steps": 24}), seed=7, algorithm="grpo")
-    assert esopt.load_config(chosen) == dataclasses.replace(plain, steps=24, seed=7)
+    assert plain.steps != 16 == esopt.load_config("quickstart").steps
+    chosen = dataclasses.replace(esopt.load_config("quickstart", {"steps": 16}), seed=7, algorithm="grpo")
+    assert esopt.load_config(chosen) == dataclasses.replace(plain, steps=16, seed=7)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_budget_ends_the_run_and_its_schedule(tmp_path, monkeypatch, unit, amo
     )
     rows, (_, total) = train(config, tmp_path), budget.COSTS[unit]
     assert rows[-1][total] * (1 + 1 / rows[-1]["step"]) > amount > rows[-2][total] and "eval/success" in rows[-1]
-    assert rows[-1][total] <= amount and rows[-1]["es/sigma"] == config.es.sigma_end
+    assert rows[-1][total] <= amount and rows[-1]["es/sigma"] == config.es.sigma.end
     assert [row[total] >= amount / 2 for row in rows[1:] if "eval/success" in row] == [True, True]
     assert train(config, tmp_path) == rows
 

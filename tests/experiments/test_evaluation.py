@@ -21,6 +21,7 @@ SETS = {"long": {"horizon": 5, "eval_tasks": 3}}
 def run(model_folder, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("evaluated") / "run"
     changes = {"keep_best": True, "env__eval_sets": SETS, "es__step_size": 1.0}
+    changes |= {"es__shared_tasks": True, "es__scale": "relative"}  # So that the scores vary.
     esopt.train(runs.config(model_folder, **RUN | changes), workdir)
     return workdir
 

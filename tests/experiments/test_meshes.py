@@ -33,7 +33,7 @@ def test_the_population_axis_takes_the_devices_that_are_left(changes, devices, s
 )
 def test_a_refusal_names_the_numbers_that_work(changes, devices, message):
     with pytest.raises(esopt.UserError, match=message):
-        mesh_shape.shape(esopt.load_config("quickstart", changes), devices)
+        mesh_shape.shape(esopt.load_config("quickstart", {"es.population": 16} | changes), devices)
 
 
 @pytest.mark.parametrize("call", [esopt.train, esopt.sweep, lambda config, _: esopt.evaluate(config)])

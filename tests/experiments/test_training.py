@@ -109,7 +109,7 @@ def test_a_base_model_may_move_but_not_change(tmp_path):
     ("damage", "message"),
     [
         (lambda lines: lines[1:], "not a seed log"),
-        (lambda lines: [lines[0].replace('"version": 1', '"version": 2'), *lines[1:]], "version 2.*Upgrade"),
+        (lambda lines: [lines[0].replace('"version": 2', '"version": 3'), *lines[1:]], "version 3.*Upgrade"),
         (lambda lines: lines[:2] + lines[3:], "damaged at step 2"),
         (lambda lines: [lines[0], lines[1][:30], *lines[2:]], "Line 2"),
         (lambda lines: [lines[0], json.dumps({"step": 1, "weights": [1]})], "4 finite weights"),

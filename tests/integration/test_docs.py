@@ -24,7 +24,7 @@ def test_the_example_device_environment_trains(tmp_path):
 
 
 def test_the_example_config_loads(tmp_path):
-    assert esopt.load_config(write_snippet("my_config.py", tmp_path)).es.population == 32
+    assert esopt.load_config(write_snippet("my_config.py", tmp_path)).es.population == 64
 
 
 def test_the_example_search_finds_the_optimum(tmp_path):

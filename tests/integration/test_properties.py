@@ -263,7 +263,7 @@ def test_a_seed_log_keeps_the_weights_bit_for_bit_and_they_follow_the_rewards(mo
     weights = [shaping.member_weights(fitness, shaping.load(rule)) for fitness in generations]
     rows = [seed_log.header(model, 7, {"population": 4, "shaping": rule}, {"a": 0.1})]
     rows += [
-        seed_log.record(step, 0.1, *pair, None) for step, pair in enumerate(zip(generations, weights, strict=True))
+        seed_log.record(step, 0.1, *pair, 0.03) for step, pair in enumerate(zip(generations, weights, strict=True))
     ]
     log = seed_log.SeedLog.parse(json.loads(json.dumps(rows, allow_nan=False)), "log")
     assert [row.tobytes() for row in log.weights] == [row.tobytes() for row in weights]
@@ -276,7 +276,7 @@ def test_a_seed_log_keeps_the_weights_bit_for_bit_and_they_follow_the_rewards(mo
 def test_a_cut_seed_log_gives_its_whole_steps_and_a_damaged_one_no_traceback(model, share, damage):
     weights = [np.array([step + 0.5, -1.25]) for step in range(3)]
     rows = [seed_log.header(model, 7, {"population": 2}, {"a": 0.1}) | {"model": {"name": "m"}}]
-    rows += [seed_log.record(step, 0.1, row, row, None) for step, row in enumerate(weights)]
+    rows += [seed_log.record(step, 0.1, row, row, 0.03) for step, row in enumerate(weights)]
     text = "".join(json.dumps(row) + "\n" for row in rows)
     place = round(share * len(text))
     left = text[:place] + ("" if damage is None else damage + text[place + 1 :])

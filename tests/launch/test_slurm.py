@@ -9,7 +9,6 @@ import sys
 import pytest
 
 import esopt
-from esopt.rl import seeds
 from tests.launch import slurm_cluster
 from tests.launch.launching import HOSTILE, TRAIN, assert_refused, launch, program, until
 from tests.support import runs, tiny
@@ -205,7 +204,7 @@ def test_real_slurm_runs_an_array_and_caps_the_restarts(cluster, recorder, proje
 def held_run(cluster, model_folder, project, *flags):
     """A job that has come to its third step, and waits there while the file `gate` exists."""
     inner = ["train", "--workdir=run", *runs.flags(model_folder)]
-    trip = {"TRIP_SEED": str(seeds.training_tasks(0, 2, 2)[0]), "TRIP_ACTION": str(project / "gate")}
+    trip = {"TRIP_SEED": runs.task_of(3), "TRIP_ACTION": str(project / "gate")}
     job = submit(cluster, *flags, "--", *inner, **trip)
     until(lambda: (project / "gate").exists() or cluster.states(job) == ["FAILED"], 300, 0.5)
     assert (project / "gate").exists(), (project / f"slurm-{job}.out").read_text()

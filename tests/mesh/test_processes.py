@@ -45,8 +45,8 @@ def workdir(tmp_path):
     return tmp_path / "run"
 
 
-def trip(step, action):
-    return {"TRIP_SEED": task_of(step), "TRIP_ACTION": str(action)}
+def trip(step, action, tasks=4):
+    return {"TRIP_SEED": task_of(step, tasks), "TRIP_ACTION": str(action)}
 
 
 def saved(workdir):
@@ -209,7 +209,7 @@ def test_state_that_is_spread_over_processes_resumes_exactly_and_on_one_device(t
     settings |= {"env__args": {"horizon": 1}, "eval_every": 0}
     unbroken, resumed, moved = (tmp_path / name for name in ("unbroken", "resumed", "moved"))
     cluster.run(train(unbroken, **settings), devices=2)
-    cluster.run(train(resumed, **settings), [trip(2, "raise"), {}], devices=2, status=1)
+    cluster.run(train(resumed, **settings), [trip(2, "raise", tasks=2), {}], devices=2, status=1)
     assert saved(resumed) == [1]
     shutil.copytree(resumed, moved)
     cluster.run(train(resumed, **settings), devices=2)

@@ -88,7 +88,7 @@ class Faulty(Letters):
 
 
 class Tripwire(Letters):
-    """When it meets the task in $TRIP_SEED, does what $TRIP_ACTION says. The config stays the same.
+    """When it meets a task in $TRIP_SEED, does what $TRIP_ACTION says. The config stays the same.
 
     It lists its tasks in $TRIP_LOG.
     """
@@ -97,7 +97,7 @@ class Tripwire(Letters):
         if log := os.environ.get("TRIP_LOG"):
             with Path(log).open("a") as file:
                 print(seed, file=file)
-        if str(seed) == os.environ.get("TRIP_SEED"):
+        if str(seed) in os.environ.get("TRIP_SEED", "").split():
             action = os.environ["TRIP_ACTION"]
             if action == "raise":
                 raise RuntimeError("tripped")

@@ -119,8 +119,9 @@ def assert_close_weights(workdir, reference):
         np.testing.assert_allclose(ours[name], theirs[name], atol=2e-5, err_msg=name)
 
 
-def task_of(step):
-    return str(seeds.training_tasks(0, step - 1, 2)[0])
+def task_of(step, tasks=4):
+    """For $TRIP_SEED, the new tasks of a step. ES's two pairs have two each, and GRPO has two in all."""
+    return " ".join(map(str, seeds.training_tasks(0, step - 1, tasks)))
 
 
 def snapshot(folder):

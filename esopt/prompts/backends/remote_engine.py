@@ -48,9 +48,9 @@ class RemoteEngine:
         return self.pool.rules.num_tasks
 
     def run(
-        self, population: engine.Population, seeds: Sequence[int], key: jax.Array, rollouts: int = 1
+        self, population: engine.Population, seeds: engine.Tasks, key: jax.Array, rollouts: int = 1
     ) -> list[list[Trajectory]]:
-        rows = [seed for seed in seeds for _ in range(rollouts)]
+        rows = np.repeat(seeds, rollouts).tolist()
         chunks = [rows[first : first + self.chunk_size] for first in range(0, len(rows), self.chunk_size)]
         played = multihost.on_process_zero(lambda: list(itertools.chain(*map(self._play, chunks))))
         (played,) = grading.graded([played], self.pool.config, self.check_stop, is_shared=True)

@@ -3,15 +3,22 @@
 from collections.abc import Mapping
 
 from esopt.experiments.configs.presets import paper
-from esopt.experiments.configs.presets.preset import GRADIENTS, Preset, Settings, each
+from esopt.experiments.configs.presets.preset import GRADIENTS, PLAIN_ES, Preset, Settings, each
 
 VARIANTS: Mapping[str, Settings] = {
-    "policy_gradients": {"sampling.temperature": 1.0},  # For all of them, unless the preset says otherwise.
+    # For all of them, unless the preset says otherwise.
+    "policy_gradients": {"sampling.temperature": 1.0, "tasks_per_step": 4},
     "dr_grpo": {"grpo.advantage": "centered", "grpo.reduction": "episode_sum", "grpo.kl_weight": 0.0},
     "dapo": {"grpo.reduction": "token_mean", "grpo.clip_high": 0.28, "grpo.kl_weight": 0.0, "grpo.max_draws": 4},
     "sft": {"tasks_per_step": 16},
+    "combee": {"tasks_per_step": 4},
+    "trace2skill": {"tasks_per_step": 4, "es.population": 16},
     # A whole program is far more sensitive to noise than a reply of one token.
-    "eoh": {"es.antithetic": False, "es.sigma_start": 0.02, "es.sigma_end": 0.0, "es.step_size": 0.01, "traces": 100},
+    "eoh": {
+        **PLAIN_ES,
+        **each(("es",), antithetic=False, sigma_start=0.02, sigma_end=0.0, step_size=0.01),
+        "traces": 100,
+    },
 }
 
 _SHORT_RUN = {"steps": 24, "eval_every": 8, "checkpoint_every": 8}
@@ -21,6 +28,8 @@ _SMALL = {
     "model.name": "small",
     "model.dtype": "float32",  # As they were tuned. At this size bfloat16 saves nothing.
     "checkpoint_every": 0,
+    **PLAIN_ES,
+    "es.population": 16,
     "small.layers": 1,
     "small.rope_theta": 1e30,
     **each(GRADIENTS, kl_weight=0.0, remat=False, micro_batch_tokens=4096),
@@ -175,7 +184,7 @@ _WRITING_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PRESETS = {
     "quickstart": Preset(
         "SmolLM2-135M-Instruct learns to keep a running total over three turns. Minutes on a CPU.",
-        _SHORT_RUN | _FINE_TUNING | {"env.name": "running_total"},
+        _SHORT_RUN | _FINE_TUNING | {"env.name": "running_total", "steps": 16},
         {"steps": 8, "eval_every": 4},
     ),
     "qa": Preset(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from esopt.experiments.configs.presets.preset import GRADIENTS, Preset, each
+from esopt.experiments.configs.presets.preset import GRADIENTS, PLAIN_ES, Preset, each
 
 
 def _es(steps: int, population: int, sigmas: tuple[float, float], step_size: float) -> dict[str, Any]:
@@ -16,6 +16,7 @@ _COMMON = {
     "model.dtype": "bfloat16",
     "model.chat_args": {"enable_thinking": False},
     **each(("sampling", "eval_sampling"), temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5),
+    **PLAIN_ES,
     **each(("es",), rank=0, antithetic=False, scale="absolute"),
     **each(GRADIENTS, minibatches=4, micro_batch_tokens=8192),
 }

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 Settings = Mapping[str, Any]
 
 GRADIENTS = ("grpo", "ppo")
+PLAIN_ES = {"es.shared_tasks": True, "es.break_ties": False, "es.scale": "relative"}  # It sees only rewards.
 
 
 class Preset(NamedTuple):

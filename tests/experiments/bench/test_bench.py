@@ -158,11 +158,13 @@ def test_a_side_that_dies_gets_one_message():
         process.submit(os._exit, 1).result()
 
 
-def test_learn_continues_from_its_workdir(model_folder, tmp_path, monkeypatch):
+def test_learn_counts_a_miss_and_continues_from_its_workdir(model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(learn, "_PRESET", runs.config(model_folder, steps=1, env__name="running_total"))
-    monkeypatch.setattr(learn, "_SIDES", {name: learn._SIDES[name] for name in ("grpo", "pytorch_loop")})
-    result = learn.run(str(model_folder), repeats=1, workdir=str(tmp_path))
-    assert [by_seed[0]["episodes"] for by_seed in result["runs"].values()] == [3 * 16, 3 * 8]
-    assert result["median_seconds"] == {"grpo": None, "pytorch_loop": None}
+    short = {"grpo": learn._SIDES["grpo"], "pytorch_loop": learn._Side({"es.rank": 0}, "torch_side")}
+    monkeypatch.setattr(learn, "_SIDES", {name: side._replace(stops_at_target=False) for name, side in short.items()})
+    flags = {"repeats": 1, "workdir": str(tmp_path), "tasks": "running_total", "sides": "grpo, pytorch_loop"}
+    result = learn.run(str(model_folder), **flags)
+    assert [by_seed[0]["episodes"] for by_seed in result["runs"]["running_total"].values()] == [16, 8]
+    assert result["medians"]["running_total"]["grpo"] == {"reached": 0, "episodes": None, "seconds": None}
     monkeypatch.setattr(harness, "new_process", None)
-    assert learn.run(str(model_folder), repeats=1, workdir=str(tmp_path)) == result
+    assert learn.run(str(model_folder), **flags) == result

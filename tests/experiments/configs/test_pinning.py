@@ -81,7 +81,7 @@ def test_another_command_is_refused(model_folder, begun, retuned):
         "seed was 0 and is now 5": esopt.load_config("quickstart", settings | {"seed": 5}),  # The new default.
         "seed was 0 and is now 1": dataclasses.replace(runs.config(model_folder), seed=1),
         'algorithm was "es"': esopt.load_config("qa", settings | {"mesh.model": 1}),
-        "steps was 4 and is now 24": esopt.load_config(
+        "steps was 4 and is now 16": esopt.load_config(
             "quickstart", {k: settings[k] for k in settings if k != "steps"}
         ),
         'model.dtype was "float32"': esopt.load_config("quickstart", settings | {"model.dtype": "bfloat16"}),
@@ -163,7 +163,7 @@ def test_a_sweep_gives_new_cells_its_own_defaults_and_type(model_folder, tmp_pat
     old, new = (manifest(tmp_path / f"cells/{name}-1/seed-0")["config"] for name in ("es", "es_constant"))
     assert new == old | {"es.schedule": "constant"} and new["model.dtype"] == "float32"
     assert esopt.sweep(command(**{"model.dtype": "auto"}), tmp_path) == [first]
-    with pytest.raises(esopt.UserError, match=r"es\.step_size was 0\.03 and is now 0\.123"):
+    with pytest.raises(esopt.UserError, match=r"es\.step_size was null and is now 0\.123"):
         esopt.sweep(command(**{"es.step_size": 0.123}), tmp_path)
 
 

@@ -12,7 +12,6 @@ from esopt.experiments.build import engines
 from esopt.experiments.run import checkpoints, jsonl, storage
 from esopt.experiments.run.workdir import Workdir
 from esopt.experiments.sweep import report as sweep_report
-from esopt.rl import seeds
 from tests.support import buckets, runs, tiny
 
 # It shares its compiled programs with test_resume.py.
@@ -54,7 +53,7 @@ def folders_of_checkpoints(bucket):
 
 
 def test_a_killed_run_resumes_and_serves_every_command(model_folder, config, on_disk, bucket, tmp_path):
-    url, task = bucket.url("run"), str(seeds.training_tasks(0, 3, 2)[0])
+    url, task = bucket.url("run"), runs.task_of(4)
     arguments = ["train", f"--workdir={url}", *runs.flags(model_folder, **RUN)]
     assert saved(bucket) == []  # A listing that is about to be stale.
     killed = runs.command(*arguments, TRIP_SEED=task, TRIP_ACTION="SIGKILL")

@@ -81,6 +81,10 @@ def test_chunks_and_task_order_change_nothing_and_rollouts_differ():
     assert (whole == tokens(dataclasses.replace(engine, chunk_size=6), SEEDS)).all()
     assert (whole == tokens(engine, SEEDS[::-1])[:, ::-1]).all()
     assert (whole[..., 0] != whole[..., 1]).any()
+    places = np.array([[0, 1, 2], [2, 1, 0], [1, 1, 2], [2, 0, 0]])
+    for chunk_size in (4, 18):
+        own = tokens(dataclasses.replace(engine, chunk_size=chunk_size), np.take(SEEDS, places).tolist())
+        assert (own == np.take_along_axis(whole, places[..., None], axis=1)).all()
 
 
 def test_the_turn_limit_is_a_counted_truncation():

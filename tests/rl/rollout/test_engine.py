@@ -277,3 +277,13 @@ def test_batch_shapes(members, tasks, chunk, shared, expected):
 def test_the_chunk_follows_the_memory(model):
     sizes = [chunking.fitting_chunk_size(model.architecture, 128, "float32", 1, memory) for memory in (1, 1e7, 1e8)]
     assert sizes == [1, 128, 1024]  # An episode takes 32,768 bytes of cache and 4,352 of logits.
+
+
+@pytest.mark.parametrize(("rank", "chunk_size"), [(1, 64), (1, 1), (0, 64)])
+def test_a_member_with_its_own_tasks_plays_them_as_if_all_did(model, make_engine, rank, chunk_size):
+    own, population = [[0, 1, 2], [3, 2, 1], [4, 5, 0], [5, 5, 3]], noisy(model, rank)
+    shared = make_engine(chunk_size=chunk_size).run(population, range(6), KEY)
+    for tasks, ours, every in zip(
+        own, make_engine(chunk_size=chunk_size).run(population, own, KEY), shared, strict=True
+    ):
+        assert [episode.tokens.tolist() for episode in ours] == [every[task].tokens.tolist() for task in tasks]

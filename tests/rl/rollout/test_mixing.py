@@ -55,6 +55,17 @@ def test_each_episode_is_the_one_that_its_environment_plays_alone(model, model_f
             assert (episode.tokens.tolist(), episode.total_reward) == (expected.tokens.tolist(), expected.total_reward)
 
 
+def test_members_with_their_own_tasks_play_them_as_if_all_did(model, model_folder):
+    config, key = runs.config(model_folder, env__mix=MIX), jax.random.key(0)
+    population, own = esopt.perturb(model.load_params(), key, 0.5, config.es), [[0, 1], [1, 2], [2, 2], [3, 0]]
+    with engines.open_env(config, "train") as env:
+        engine = engines.build_engine(config, "train", env, model, 1)
+        shared, played = (engine.run(population, tasks, key) for tasks in (range(4), own))
+    assert len({episode.part for episode in shared[0]}) == 2
+    for tasks, ours, every in zip(own, played, shared, strict=True):
+        assert [episode.tokens.tolist() for episode in ours] == [every[task].tokens.tolist() for task in tasks]
+
+
 @pytest.mark.parametrize(
     "method", [{}, {"algorithm": "grpo", "cope.weight": 0.1, "collapse.every": 1, "collapse.samples": 4}]
 )

@@ -1,0 +1,59 @@
+"""What ES chooses for itself from its pairs: σ, the step size, and which tasks to play again.
+
+The constants were chosen on the development half of `esopt bench learn`. Axes as in `pairs`.
+"""
+
+import math
+
+import numpy as np
+
+from esopt.pairs import Slots
+from esopt.rl import seeds
+
+NO_TASK = -1
+_MOST_STUCK, _MOST_PARTED = 3 / 4, 7 / 8  # Shares of the slots, beyond which σ is too small or too large.
+_WIDEST = 8.0  # σ stays within this factor of its schedule.
+_PAIR_STEP = 0.12  # In units of σ, along one pair's noise.
+_WHOLE_STEP = 2.0  # The same, summed over the pairs. More overshoots in the directions that all tasks share.
+_PATIENCE = 12  # Updates, after which the step has fallen by a factor of √2.
+_RETRIES = 2  # Slots that one task may take in the next generation.
+
+
+def sigma_factor(factor: float, slots: Slots, rate: float) -> float:
+    """The next generation's `factor` on σ. It rises while the noise changes no reply, and falls while it scrambles all.
+
+    The `rate` is in doublings.
+    """
+    direction = int(slots.is_stuck.mean() > _MOST_STUCK) - int(slots.parts_at_once.mean() > _MOST_PARTED)
+    return min(max(factor * 2 ** (direction * rate), 1 / _WIDEST), _WIDEST)
+
+
+def step_size(sigma: float, coefficients: np.ndarray, unsolved: float, updates: int) -> float:
+    """α for the pairs' `coefficients` [Q], when that share of the slots is `unsolved`, after so many `updates`.
+
+    Every update also adds noise to the weights. So its length, whatever the rewards' unit, falls as less is left to
+    gain, and as 1 / √updates, which keeps the sum of that noise near σ however long the run is.
+    """
+    pairs, norm = len(coefficients), float(np.linalg.norm(coefficients.astype(np.float64)))
+    each = sigma * min(_PAIR_STEP, _WHOLE_STEP / pairs) / math.sqrt(1 + updates / _PATIENCE)
+    return each * math.sqrt(pairs * unsolved) / norm if norm else 0.0
+
+
+def retries(slots: Slots, was_retried: np.ndarray, room: int) -> np.ndarray:
+    """[room] tasks for the next generation, padded with NO_TASK. They take as many slots as were solved.
+
+    A task comes back while its rewards differ. One that no member solves comes back once, since it may have no answer.
+    """
+    is_new_failure = (slots.doubt != 0) & ~was_retried
+    wanted = [*slots.tasks[slots.differs & ~was_retried | is_new_failure], *slots.tasks[slots.differs & was_retried]]
+    chosen = (list(dict.fromkeys(wanted)) * _RETRIES)[: min(slots.is_solved.sum(), room)]
+    return np.array(chosen + [NO_TASK] * (room - len(chosen)), np.int32)
+
+
+def tasks(seed: int, step: int, shape: tuple[int, int], waiting: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The step's tasks [Q, B], and which of them are retries from `waiting`."""
+    table, again = np.array(seeds.training_tasks(seed, step, math.prod(shape))), waiting[waiting != NO_TASK]
+    # At random, or the same tasks of a list might give way in every pass. RandomState is the same in every NumPy.
+    places = np.random.RandomState([seed, step]).permutation(len(table))[: len(again)]
+    table[places] = again
+    return table.reshape(shape), np.isin(np.arange(len(table)), places).reshape(shape)

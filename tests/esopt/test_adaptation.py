@@ -1,0 +1,164 @@
+"""What ES chooses for itself: tasks, broken ties, σ and the step size."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import esopt
+from esopt import adaptation, pairs
+from esopt.experiments.run import jsonl
+from esopt.rl import seeds, trajectory
+from esopt.rl.algorithm import RunContext, StepInfo
+from tests.stored.making import train_half
+from tests.support import runs, tiny
+
+
+def episode(reward, reply=(1,), logprob=-1.0, task=0, **changes):
+    tokens = np.array(reply, np.int32)
+    plain = trajectory.single_turn(task, "", "", reward, None)
+    fields = {"tokens": tokens, "action_mask": tokens >= 0, "logprobs": np.full(len(tokens), logprob / len(tokens))}
+    outcome = {"success": trajectory.inferred_success([reward]), "is_success_stated": False}
+    return dataclasses.replace(plain, **fields | outcome | changes)
+
+
+def compared(*episodes, span=(0, 1)):
+    played = [[each] for each in episodes]
+    return pairs.compare(played, trajectory.returns(list(zip(*played, strict=True))).T, *span)
+
+
+STATED = {"success": False, "is_success_stated": True}
+
+
+@pytest.mark.parametrize("is_foreign", [False, True])
+@pytest.mark.parametrize(
+    ("first", "second", "span", "marks", "doubt"),
+    [
+        (episode(1), episode(0, [2]), (0, 1), "differs parts_at_once", 0),
+        (episode(1, logprob=-2), episode(1), (1, 1), "is_solved", 0),
+        (episode(0, logprob=-3), episode(0), (0, 0), "is_stuck", 2),
+        (episode(0, logprob=-1.00001), episode(0), (0, 1), "is_stuck", 0),
+        (episode(0, [1, 2], -3), episode(0, [1, 3]), (0, 1), "", 0),
+        (episode(0, logprob=-3), episode(0), (-1, 0), "is_solved", 0),
+        (episode(0.5, logprob=-3), episode(0.5), (0, 1), "is_stuck", 0),
+        (episode(0.3, logprob=-3), episode(0.3), (0, np.float32(0.3)), "is_solved", 0),
+        (episode(0.5, **STATED), episode(0.5, logprob=-3, **STATED), (0, 0.5), "is_stuck", -2),
+        (episode(0, [2], error="broken"), episode(0), (0, 1), "", 0),
+    ],
+)
+def test_what_a_pair_shows(first, second, span, marks, doubt, is_foreign):
+    slots = compared(first, second.for_other_replicas() if is_foreign else second, span=span)._asdict()
+    assert slots.pop("doubt").item() == pytest.approx(doubt)
+    assert [name for name, mark in slots.items() if mark.item()] == marks.split()
+
+
+def test_only_a_partner_is_a_baseline_on_a_pairs_own_tasks():
+    returns = np.array([[1, 0], [np.nan, 1], [9, 7], [np.nan, np.nan], [np.nan, np.nan], [np.nan, np.nan]])
+    np.testing.assert_array_equal(pairs.fitness(returns), [0.5, 1, np.nan, np.nan, np.nan, np.nan])
+
+
+@pytest.mark.parametrize("unit", [1, 1000])
+@pytest.mark.parametrize(("stuck", "share"), [(1, 0.7), (9, 1)])
+def test_broken_ties_favour_doubt_and_never_outweigh_the_rewards(unit, stuck, share):
+    tied = [episode(0, logprob=-1 - side * (-2.0) ** pair / 1000) for pair in range(stuck) for side in (1, 0)]
+    episodes = [episode(unit), episode(0, [2]), *tied]
+    fitness = pairs.with_ties_broken(np.array([each.total_reward for each in episodes]), compared(*episodes))
+    gaps = fitness[::2] - fitness[1::2]
+    assert gaps[0] == unit and np.linalg.norm(gaps[1:]) == pytest.approx(share * unit)
+    assert gaps[1:] / gaps[1] == pytest.approx([(-1) ** pair * (pair + 1) for pair in range(stuck)]) and gaps[1] > 0
+
+
+def test_sigma_moves_only_when_the_noise_does_nothing_or_scrambles_all():
+    stuck, solved, parted = ([episode(0)] * 2, [episode(1)] * 2, [episode(0), episode(0, [2])])
+    for played, factor, expected in [
+        (stuck, 1, 2),
+        (stuck, 5, 8),
+        (parted, 1, 0.5),
+        (solved, 1, 1),
+        (stuck + parted, 3, 3),
+    ]:
+        assert adaptation.sigma_factor(factor, compared(*played), rate=1) == expected
+
+
+def test_the_length_of_a_step_ignores_the_rewards_unit_and_falls_with_success_and_time():
+    def length(coefficients, unsolved=1, updates=0):
+        return adaptation.step_size(0.5, coefficients, unsolved, updates) * np.linalg.norm(coefficients)
+
+    some = np.random.default_rng(0).normal(size=16)
+    assert length(some) == pytest.approx(length(1e4 * some)) == pytest.approx(0.5 * 0.12 * 4)
+    assert length(some, unsolved=1 / 4) == pytest.approx(length(some, updates=36)) == pytest.approx(length(some) / 2)
+    assert adaptation.step_size(0.5, np.full(512, 1 / 512), 1, 0) == pytest.approx(2 * 0.5)
+    assert length(np.zeros(16)) == 0
+
+
+def test_unsolved_tasks_take_the_slots_of_solved_ones_and_hopeless_ones_return_once():
+    hard = [episode(1, task=7), episode(0, [2], task=7), episode(0, logprob=-2, task=8), episode(0, task=8)]
+    for solved, were_retried, expected in [
+        (0, False, []),
+        (3, False, [7, 8, 7]),
+        (3, True, [7, 7]),
+        (9, False, [7, 8] * 2),
+    ]:
+        slots = compared(*hard, *[episode(1)] * 2 * solved)
+        waiting = adaptation.retries(slots, np.full(slots.tasks.shape, were_retried), room=4)
+        tasks, is_retry = adaptation.tasks(0, 5, (4, 2), waiting)
+        assert sorted(tasks[is_retry]) == sorted(expected)
+        assert (tasks == np.reshape(seeds.training_tasks(0, 5, 8), (4, 2)))[~is_retry].all()
+
+
+class Unsolvable:
+    def reset(self, *, seed):
+        return str(seed % 7), {}
+
+    def step(self, reply):
+        return "", 0.0, True, False, {}
+
+
+class Mixed(Unsolvable):
+    """One task in eight is always solved."""
+
+    def reset(self, *, seed):
+        self._is_easy = seed % 8 == 0
+        return super().reset(seed=seed)
+
+    def step(self, reply):
+        return "", float(self._is_easy), True, False, {}
+
+
+def adapting(model_folder, env, **changes):
+    unset = {"es__sigma_start": None, "es__sigma_end": None, "es__population": 8, "tasks_per_step": 1}
+    greedy = {"sampling__temperature": 0.0, "sampling__max_new_tokens": 1, "es__trainable": "o_proj"}
+    return runs.config(model_folder, env__name=env, **unset | greedy | changes)
+
+
+def test_a_run_whose_pairs_all_tie_raises_sigma_and_moves_unless_told_not_to(model_folder, tmp_path):
+    given = {"es__sigma_start": 1e-3, "es__schedule": "constant"}
+    acting = esopt.train(adapting(model_folder, Unsolvable, es__calibrate=True, **given), tmp_path / "acting")
+    assert acting["es/sigma"] == pytest.approx(1e-3 * 2**0.75) and acting["weights/distance"] > 0
+    plain = esopt.train(adapting(model_folder, Unsolvable, es__break_ties=False, **given), tmp_path / "plain")
+    assert plain["es/sigma"] == 1e-3 and plain["weights/distance"] == 0
+
+
+def test_what_adapts_survives_a_resume_and_a_replay_and_retries_count_in_the_budget(model_folder, tmp_path):
+    config = adapting(model_folder, Mixed, es__population=16, es__sigma_start=1e-3, es__calibrate=True)
+    assert esopt.train(config, tmp_path / "whole")["total/episodes"] == 4 * 16
+    train_half(config, tmp_path / "resumed")
+    esopt.train(config, tmp_path / "resumed")
+    whole, resumed = (jsonl.read(tmp_path / name / "history.jsonl")[1:] for name in ("whole", "resumed"))
+    assert whole == resumed and len({row["step_size"] for row in whole}) == 4 and whole[1]["sigma"] > 1e-3
+    tiny.assert_identical(runs.exported(tmp_path / "resumed", esopt.replay), runs.exported(tmp_path / "whole"))
+    assert runs.metrics(tmp_path / "resumed")[3]["es/retries"] > 0
+
+
+@pytest.mark.parametrize("given", [{"es.sigma_start": 0.06}, {"es.sigma_end": 0.03}, {"es.step_size": 0.03}, {}])
+def test_a_value_that_is_set_is_obeyed_even_if_it_is_the_default(model, given):
+    strategy = esopt.algorithms.es(
+        esopt.load_config("quickstart", {"es.population": 2, "es.trainable": "o_proj"} | given)
+    )
+    strategy.setup(RunContext(model))
+    state, played = strategy.init(model.weights.load()), [[episode(0, logprob=-2)], [episode(0)]]
+    for step in range(2):
+        state, report = strategy.step(state, StepInfo(step, 2), lambda *_, **__: played)
+    is_sigma_set = any("sigma" in name for name in given)
+    assert report.metrics["es/sigma"] == pytest.approx(0.03 * (1 if is_sigma_set else 2**0.25))
+    assert (report.metrics["es/step_size"] == 0.03) == ("es.step_size" in given)
