@@ -122,6 +122,7 @@ class EvolutionStrategy(Algorithm):
             if self._has_own_tasks and self.retries:
                 memory = memory._replace(retries=adaptation.retries(slots, is_retry, len(memory.retries)))
                 marks = is_retry.repeat(2, axis=0).ravel()
+                marks &= not np.isnan(returns.ravel()[~marks]).all()  # The step's scores need some episode.
                 episodes, retried = (list(itertools.compress(episodes, chosen)) for chosen in (~marks, marks))
         return Generation(info.step, sigma, fitness, slots, memory, episodes, retried)
 
@@ -141,7 +142,8 @@ class EvolutionStrategy(Algorithm):
         if slots and self._adapts_sigma:
             factor = adaptation.sigma_factor(factor, slots, self.sigma_rate)
         state = self._updater.apply(state, generation, weights, step_size)
-        state = state._replace(calibration=jax.device_put(np.float32(factor)), memory=jax.device_put(memory))
+        adapted = jax.device_put({"calibration": np.float32(factor), "memory": memory}, sharding.placement())
+        state = state._replace(**adapted)
         metrics = {
             "es/sigma": sigma,
             "es/step_size": step_size,

@@ -21,7 +21,8 @@ from tests.support.runs import task_of
 pytestmark = pytest.mark.mesh
 
 # Each shape that is trained costs every process half a second of tracing.
-SIX_STEPS = {"steps": 6, "es__optimizer": "adam", "es__trainable": "up_proj"}
+# Retries could take the place of all the tasks that trip a process.
+SIX_STEPS = {"steps": 6, "es__optimizer": "adam", "es__trainable": "up_proj", "es__retries": False}
 
 
 @pytest.fixture(scope="module")

@@ -115,10 +115,13 @@ def test_the_update_agrees_on_1_4_and_8_devices(model, settings):
         np.testing.assert_allclose(updated(shape)[name], alone[name], atol=1e-6)
 
 
+CUT_SAMPLING = {"sampling__repetition_penalty": 1.2, "sampling__top_k": 50}
+
+
 @pytest.mark.parametrize(
     ("small", "shape", "changes"),
     [
-        (False, (2, 2), {"sampling__repetition_penalty": 1.2, "sampling__top_k": 50, "rollout__chunk_size": 2}),
+        (False, (2, 2), {**CUT_SAMPLING, "rollout__chunk_size": 2, "es__population": 12}),
         (False, (4, 2), {"es__rank": 0, "es__population": 16, "es__trainable": f"{SOME}|o_proj.bias"}),
         (False, (2, 2), {"es__rank": 0, "es__population": 16, "es__host_center": True}),
         (False, (4, 2), {"algorithm": "grpo", "tasks_per_step": 3}),
@@ -337,7 +340,7 @@ def test_one_device_evaluates_exports_and_replays_what_a_mesh_trained(model_fold
         tiny.assert_identical(tiny.read_tensors(tmp_path / command), runs.exported(workdir))
     tiny.assert_identical(runs.exported(workdir, esopt.replay), runs.exported(workdir))
     assert (
-        esopt.generate(tmp_path / "export", "hello", max_new_tokens=6) + "\n"
+        esopt.generate(tmp_path / "export", "hello", max_new_tokens=6).replace("\r", "\n") + "\n"  # As a pipe reads.
         == runs.command("generate", f"--model={tmp_path / 'export'}", "--prompt=hello", "--max_new_tokens=6").stdout
     )
 

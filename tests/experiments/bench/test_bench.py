@@ -13,6 +13,7 @@ from esopt.experiments.bench import agent, combee, growth, grpo, harness, learn,
 from esopt.experiments.bench.harness import Side
 from esopt.experiments.bench.workload import Workload
 from esopt.experiments.build import engines
+from esopt.experiments.configs.presets.preset import PLAIN_ES
 from esopt.models.model import Model
 from esopt.rl import seeds
 from tests.support import runs
@@ -129,6 +130,7 @@ def test_given_our_noise_the_pytorch_loop_makes_our_steps(model_folder, tmp_path
     from esopt.experiments.bench import torch_side
 
     config = runs.config(model_folder, es__rank=0, sampling__temperature=0.0, steps=2, tasks_per_step=4)
+    config = esopt.load_config(config, PLAIN_ES | {"es.step_size": 0.03})
     assert esopt.train(config, tmp_path / "run")["es/tied_populations"] == 0
     model = torch_side.load(config.model.name, "float32")
 
