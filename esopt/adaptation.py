@@ -32,7 +32,7 @@ def step_size(sigma: float, coefficients: np.ndarray, unsolved: float, updates: 
     """α for the pairs' `coefficients` [Q], when that share of the slots is `unsolved`, after so many `updates`.
 
     Every update also adds noise to the weights. So its length, whatever the rewards' unit, falls as less is left to
-    gain, and as 1 / √updates, which keeps the sum of that noise near σ however long the run is.
+    gain, and as 1 / √updates, so that the sum of that noise grows only as √log(updates).
     """
     pairs, norm = len(coefficients), float(np.linalg.norm(coefficients.astype(np.float64)))
     each = sigma * min(_PAIR_STEP, _WHOLE_STEP / pairs) / math.sqrt(1 + updates / _PATIENCE)

@@ -31,7 +31,7 @@ class Generation(NamedTuple):
     number: int  # From 0.
     sigma: float
     fitness: np.ndarray  # [P]
-    slots: pairs.Slots | None  # None if the members are one-sided.
+    slots: pairs.Slots | None  # None if nothing adapts, or the members are one-sided.
     memory: Memory | None  # For the next generation.
     episodes: list[Trajectory]
     retried: list[Trajectory]
