@@ -12,40 +12,39 @@ from esopt.rl import seeds
 
 NO_TASK = -1
 _MOST_STUCK, _MOST_PARTED = 3 / 4, 7 / 8  # Shares of the slots, beyond which σ is too small or too large.
+_SIGMA_RATE = 2**0.25  # In a generation.
 _WIDEST = 8.0  # σ stays within this factor of its schedule.
 _PAIR_STEP = 0.12  # In units of σ, along one pair's noise.
 _WHOLE_STEP = 2.0  # The same, summed over the pairs. More overshoots in the directions that all tasks share.
-_PATIENCE = 12  # Updates, after which the step has fallen by a factor of √2.
+_PATIENCE = 96  # Updates, after which the step has fallen by a factor of √2.
 _RETRIES = 2  # Slots that one task may take in the next generation.
+_MOST_RETURNS = 6  # Generations in a row, since a task may have no answer.
 
 
-def sigma_factor(factor: float, slots: Slots, rate: float) -> float:
-    """The next generation's `factor` on σ. It rises while the noise changes no reply, and falls while it scrambles all.
-
-    The `rate` is in doublings.
-    """
+def sigma_factor(factor: float, slots: Slots) -> float:
+    """The next generation's `factor` on σ. It rises while noise changes no reply, and falls while it scrambles all."""
     direction = int(slots.is_stuck.mean() > _MOST_STUCK) - int(slots.parts_at_once.mean() > _MOST_PARTED)
-    return min(max(factor * 2 ** (direction * rate), 1 / _WIDEST), _WIDEST)
+    return min(max(factor * _SIGMA_RATE**direction, 1 / _WIDEST), _WIDEST)
 
 
-def step_size(sigma: float, coefficients: np.ndarray, unsolved: float, updates: int) -> float:
-    """α for the pairs' `coefficients` [Q], when that share of the slots is `unsolved`, after so many `updates`.
+def step_size(sigma: float, coefficients: np.ndarray, need: float, updates: int) -> float:
+    """α for the pairs' `coefficients` [Q], when the slots have that `need`, after so many `updates`.
 
     Every update also adds noise to the weights. So its length, whatever the rewards' unit, falls as less is left to
     gain, and as 1 / √updates, so that the sum of that noise grows only as √log(updates).
     """
     pairs, norm = len(coefficients), float(np.linalg.norm(coefficients.astype(np.float64)))
     each = sigma * min(_PAIR_STEP, _WHOLE_STEP / pairs) / math.sqrt(1 + updates / _PATIENCE)
-    return each * math.sqrt(pairs * unsolved) / norm if norm else 0.0
+    return each * math.sqrt(pairs * need) / norm if norm else 0.0
 
 
-def retries(slots: Slots, was_retried: np.ndarray, room: int) -> np.ndarray:
+def retries(slots: Slots, was_retried: np.ndarray, step: int, room: int) -> np.ndarray:
     """[room] tasks for the next generation, padded with NO_TASK. They take as many slots as were solved.
 
-    A task comes back while its rewards differ. One that no member solves comes back once, since it may have no answer.
+    An unsolved task comes back while it tells its members apart. Its seed sets the `step` in which it must leave.
     """
-    is_new_failure = (slots.doubt != 0) & ~was_retried
-    wanted = [*slots.tasks[slots.differs & ~was_retried | is_new_failure], *slots.tasks[slots.differs & was_retried]]
+    is_telling, may_stay = slots.differs | (slots.doubt != 0), (slots.tasks + step) % _MOST_RETURNS > 0
+    wanted = [*slots.tasks[is_telling & ~was_retried], *slots.tasks[is_telling & was_retried & may_stay]]
     chosen = (list(dict.fromkeys(wanted)) * _RETRIES)[: min(slots.is_solved.sum(), room)]
     return np.array(chosen + [NO_TASK] * (room - len(chosen)), np.int32)
 

@@ -12,7 +12,7 @@ import optax
 from absl import logging
 
 from esopt import adaptation, pairs, schedules, seed_log, shaping
-from esopt.config import ESConfig, Noise
+from esopt.config import Adaptation, ESConfig, Noise
 from esopt.core import user_code
 from esopt.distributed import mesh, sharding
 from esopt.models.decoder import Params
@@ -23,6 +23,12 @@ from esopt.rl.algorithm import Algorithm, Footprint, RolloutFn, RunContext, Step
 from esopt.rl.seeds import Stream
 from esopt.rl.trajectory import Trajectory
 from esopt.update import ESState, Memory, Updater
+
+_BLIND_STEPS = 8
+_NO_REWARD = (
+    "Every episode of %d steps has earned %.4g. ES is moving away from the replies that fail, but has seen no better "
+    "one. Check the reward, or give partial rewards or easier tasks."
+)
 
 
 class Generation(NamedTuple):
@@ -42,6 +48,7 @@ class EvolutionStrategy(Algorithm):
     """Seed-based ES. `dataclasses.replace` makes a variant of one. The update rule is in `esopt/update.py`."""
 
     noise: Noise = Noise()
+    adapt: Adaptation = Adaptation()
     shaping_fn: shaping.ShapingFn = shaping.zscore  # From the members' mean rewards [P] to their weights [P].
     sigma: float | schedules.Schedule = ESConfig().sigma  # The default is adapted, and yours is obeyed.
     step_size: float | None = None  # α, or the learning rate of an optimiser that is given by name. None adapts α.
@@ -49,13 +56,6 @@ class EvolutionStrategy(Algorithm):
     optimizer: optax.GradientTransformation | str | None = None
     optimizer_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     decay_to_start: float = 0.0
-    # The rest are as in `es.*`.
-    calibrate: bool = ESConfig.calibrate
-    sigma_rate: float = ESConfig.sigma_rate
-    step_factor: float = ESConfig.step_factor
-    shared_tasks: bool = ESConfig.shared_tasks
-    retries: bool = ESConfig.retries
-    break_ties: bool = ESConfig.break_ties
     step_size_setting: tuple[str, float] | None = None
 
     checks_finite = True
@@ -68,15 +68,17 @@ class EvolutionStrategy(Algorithm):
             optimizer=seed_log.CUSTOM_OPTIMIZER if self.custom_optimizer else self.optimizer,
             optimizer_args=dict(self.optimizer_args),
             decay_to_start=self.decay_to_start,
-            calibrate=self.calibrate,
+            calibrate=self.adapt.calibrate,
         )
         self._sigma = self.sigma if callable(self.sigma) else schedules.Anneal(self.sigma, self.sigma, "constant")
-        self._adapts_sigma = (self.calibrate or isinstance(self.sigma, schedules.Adapted)) and self.sigma_rate > 0
+        self._adapts_sigma = (
+            self.adapt.calibrate or isinstance(self.sigma, schedules.Adapted)
+        ) and not self.adapt.probed
         self._adapts_step = self.step_size is None and self.optimizer is None
-        self._has_own_tasks = self.noise.antithetic and not self.shared_tasks
+        self._has_own_tasks = self.noise.antithetic and not self.adapt.shared_tasks
+        self._retries = self._has_own_tasks and self.adapt.retries
         self.episodes_per_task = self.noise.population
-        # A calibrated run of release 0.1 has paid for six probes, and keeps the factor that they gave.
-        self.probe_steps = 6 * (self.calibrate and not self.sigma_rate)
+        self.probe_steps = 6 * (self.adapt.calibrate and self.adapt.probed)
         # The centre, a working copy for dense noise, and the two float32 moments of a typical optimiser.
         self.weight_copies = 1 + (self.noise.rank == 0 and not self.noise.host_center) + 4 * bool(self.optimizer)
 
@@ -93,11 +95,11 @@ class EvolutionStrategy(Algorithm):
         self.history_header = seed_log.header(run.model, run.seed, settings, self._scales, self.custom_optimizer)
 
     def init(self, params: Params) -> ESState:
-        state, retries = self._updater.init(params), self._has_own_tasks and self.retries
-        if not (self.noise.antithetic and (self._adapts_sigma or self._adapts_step or self.break_ties or retries)):
+        state, uses = self._updater.init(params), (self._adapts_sigma, self._adapts_step, self.adapt.break_ties)
+        if not (self._retries or (self.noise.antithetic and any(uses))):
             return state
         slots = self.noise.population // 2 * self.run.tasks_per_step
-        room = max(retries * slots // 2, 1)  # Orbax saves no empty array.
+        room = max(self._retries * slots // 2, 1)  # Orbax saves no empty array.
         return state._replace(memory=Memory(jnp.full(2, jnp.nan), jnp.full(room, adaptation.NO_TASK, jnp.int32)))
 
     def step(self, state: ESState, info: StepInfo, rollout_fn: RolloutFn) -> tuple[ESState, StepReport]:
@@ -105,12 +107,15 @@ class EvolutionStrategy(Algorithm):
 
     def explore(self, state: ESState, info: StepInfo, rollout_fn: RolloutFn) -> Generation:
         sigma = float(state.calibration) * info.scheduled(self._sigma, may_rise=False)
-        shape, memory = (self.noise.population // 2, self.run.tasks_per_step), jax.device_get(state.memory)
-        tasks, is_retry = adaptation.tasks(self.run.seed, info.step, shape, memory.retries if memory else np.zeros(0))
+        memory, tasks = jax.device_get(state.memory), None
+        if self._has_own_tasks:
+            shape, waiting = (self.noise.population // 2, self.run.tasks_per_step), memory.retries if memory else ()
+            by_pair, is_retry = adaptation.tasks(self.run.seed, info.step, shape, np.asarray(waiting))
+            tasks = by_pair.repeat(2, axis=0).tolist()
         key = seeds.stream_key(self.run.seed, Stream.NOISE, info.step)
         population = NoisyPopulation(state.params, self._scales, key, sigma, self.noise)
         with population.in_play():
-            played = rollout_fn(population, tasks=tasks.repeat(2, axis=0).tolist() if self._has_own_tasks else None)
+            played = rollout_fn(population, tasks=tasks)
 
         returns = trajectory.returns(list(zip(*played, strict=True))).T  # [P, B]
         fitness, slots = (pairs.fitness if self._has_own_tasks else shaping.fitness)(returns), None
@@ -118,9 +123,10 @@ class EvolutionStrategy(Algorithm):
         if memory:
             seen = np.append(returns, memory.rewards)
             lowest, highest = span = np.array([np.nanmin(seen), np.nanmax(seen)], np.float32)
-            slots, memory = pairs.compare(played, returns, lowest, highest), memory._replace(rewards=span)
-            if self._has_own_tasks and self.retries:
-                memory = memory._replace(retries=adaptation.retries(slots, is_retry, len(memory.retries)))
+            slots = pairs.compare(played, returns, lowest, highest, self.adapt.break_ties)
+            memory = memory._replace(rewards=span)
+            if self._retries:
+                memory = memory._replace(retries=adaptation.retries(slots, is_retry, info.step, len(memory.retries)))
                 marks = is_retry.repeat(2, axis=0).ravel()
                 marks &= not np.isnan(returns.ravel()[~marks]).all()  # The step's scores need some episode.
                 episodes, retried = (list(itertools.compress(episodes, chosen)) for chosen in (~marks, marks))
@@ -129,18 +135,20 @@ class EvolutionStrategy(Algorithm):
     def update(self, state: ESState, played: Generation) -> tuple[ESState, StepReport]:
         """Donates `state`."""
         generation, sigma, fitness, slots, memory, episodes, retried = played
-        ranked = pairs.with_ties_broken(fitness, slots) if slots and self.break_ties else fitness
+        ranked = pairs.with_ties_broken(fitness, slots) if slots else fitness
         # At σ = 0 all members are one policy, and any difference between them says nothing about the noise.
         weights = shaping.member_weights(ranked, self.shaping_fn, self.noise.antithetic) * (sigma > 0)
         by_pair, factor = coefficients(weights, self.noise.antithetic), float(state.calibration)
         if not by_pair.any() and sigma > 0 and not (slots and slots.is_solved.all()):
             logging.log_first_n(logging.WARNING, "Step %d made no update: %s", 3, generation + 1, _why_tied(fitness))
+        elif generation + 1 == _BLIND_STEPS and memory and slots and slots.doubt.any() and not np.ptp(memory.rewards):
+            logging.warning(_NO_REWARD, _BLIND_STEPS, memory.rewards[0])
         step_size = self._rule.learning_rate * (1 if self._adapts_sigma else factor)
         if self._adapts_step:
-            unsolved, updates = 1 - slots.is_solved.mean() if slots else 1, generation - int(state.tied)
-            step_size = self.step_factor * adaptation.step_size(sigma, by_pair, unsolved, updates)
+            need, updates = slots.need if slots else 1, generation - int(state.tied)
+            step_size = self.adapt.step_factor * adaptation.step_size(sigma, by_pair, need, updates)
         if slots and self._adapts_sigma:
-            factor = adaptation.sigma_factor(factor, slots, self.sigma_rate)
+            factor = adaptation.sigma_factor(factor, slots)
         state = self._updater.apply(state, generation, weights, step_size)
         adapted = jax.device_put({"calibration": np.float32(factor), "memory": memory}, sharding.placement())
         state = state._replace(**adapted)
@@ -181,9 +189,10 @@ class EvolutionStrategy(Algorithm):
         if self.shaping_fn not in shaping.BUILT_IN.values():
             return None
         sigma = self._sigma(0, 1)
-        plain: dict[str, Any] = {"shared_tasks": self.shared_tasks, "retries": False, "break_ties": False}
-        plain |= {"shaping_fn": shaping.centered, "sigma": sigma, "step_size": 1 / sigma}
-        return EvolutionStrategy(noise=self.noise, **plain)
+        plain = Adaptation(shared_tasks=self.adapt.shared_tasks, retries=False, break_ties=False)
+        return EvolutionStrategy(
+            noise=self.noise, adapt=plain, shaping_fn=shaping.centered, sigma=sigma, step_size=1 / sigma
+        )
 
 
 def _why_tied(fitness: np.ndarray) -> str:

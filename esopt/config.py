@@ -46,13 +46,31 @@ class Noise(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ESConfig(Noise):
+class Adaptation(Options):
+    """What ES may choose for itself. You can pass a config's `es` wherever an `Adaptation` is expected."""
+
+    shared_tasks: bool = option(
+        False, "All members play the same tasks, as one-sided members always do. Otherwise each pair has its own."
+    )
+    retries: bool = option(True, "Pairs with their own tasks play unsolved ones again, as far as others were solved.")
+    break_ties: bool = option(
+        True, "Of two members that write the same, prefer the one that was surer of a success, or less of a failure."
+    )
+    step_factor: float = option(1.0, "Multiplies an α that the run chooses.", above=0)
+    calibrate: bool = option(False, "Adapt σ even though you set it. Your values are then where it starts.")
+    probed: bool = option(
+        False,
+        "Marks a run stored by release 0.1, whose es.calibrate spent six generations on a fixed factor for σ and α. "
+        "Do not set it.",
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ESConfig(Adaptation, Noise):
     sigma_start: float | None = option(
         None, "σ, the size of the noise, in the first generation. Unset: 0.06, and the run adapts it.", above=0
     )
     sigma_end: float | None = option(None, "σ in the last generation. Unset: half of the first.", at_least=0)
-    calibrate: bool = option(False, "Adapt σ even though you set it. Your values are then where it starts.")
-    sigma_rate: float = option(0.25, "Doublings by which an adapted σ may change in a generation.", at_least=0)
     schedule: str = option(
         "cosine", "How σ goes from start to end. constant ignores sigma_end.", choices=("cosine", "linear", "constant")
     )
@@ -61,14 +79,6 @@ class ESConfig(Noise):
         None,
         "The step size α, or the optimiser's learning rate. Unset: the run chooses α, and an optimiser gets 0.03.",
         at_least=0,
-    )
-    step_factor: float = option(1.0, "Multiplies an α that the run chooses.", above=0)
-    shared_tasks: bool = option(
-        False, "All members play the same tasks, as one-sided members always do. Otherwise each pair has its own."
-    )
-    retries: bool = option(True, "Pairs with their own tasks play unsolved ones again, as far as others were solved.")
-    break_ties: bool = option(
-        True, "If both members of a pair fail with the same replies, prefer the one that was less sure of them."
     )
     shaping: str = option(
         "zscore",

@@ -13,7 +13,9 @@ from esopt import shaping
 from esopt.rl import ties
 from esopt.rl.trajectory import Groups, Trajectory
 
-_TIE_WEIGHT = 0.7  # Of a broken tie, beside a pair whose rewards differ.
+_DOUBT_WEIGHT = 0.7  # Of a tie between failures, beside a pair whose rewards differ.
+_FULL_LEAD = 0.5  # Nats, at which a tie between successes counts as much as such a pair.
+_LEVELS = 8  # Of a lead. They are coarse, so that rounding errors rarely change one.
 _ROUNDING = 1e-4  # Nats. A smaller difference of log-probabilities may come from the batch's shape.
 
 
@@ -25,33 +27,51 @@ class Slots(NamedTuple):
     is_solved: np.ndarray  # By both members, equally well.
     is_stuck: np.ndarray  # Unsolved, and both members wrote the same.
     parts_at_once: np.ndarray  # Its members' first tokens differ.
-    doubt: np.ndarray  # Where both wrote the same and failed: how many nats less sure of it the first member was.
+    doubt: np.ndarray  # Where both wrote the same and failed: how much lower the first member's log-odds of it were.
+    lead: np.ndarray  # Where both wrote the same and succeeded: how much surer the first member was, from -1 to 1.
+
+    @property
+    def need(self) -> float:
+        """How much is left to learn from them: 1 if all are unsolved, and 0 if all are solved beyond doubt."""
+        shows_a_way = self.differs.any() or self.doubt.any()
+        return float(np.mean(~self.is_solved * shows_a_way + self.lead**2))
 
 
-def compare(played: Groups, returns: np.ndarray, lowest: float, highest: float) -> Slots:
+def compare(played: Groups, returns: np.ndarray, lowest: float, highest: float, breaks_ties: bool = True) -> Slots:
     """`played` and `returns` are [P, B]. The run's rewards have ranged from `lowest` to `highest`."""
 
-    def sides(read: Callable[[Trajectory], Any]) -> tuple[np.ndarray, np.ndarray]:
+    def sides(read: Callable[[Trajectory], Any]) -> np.ndarray:
+        """[2, Q, B]"""
         table = np.array([list(map(read, member)) for member in played])
-        return table[::2], table[1::2]
+        return np.stack([table[::2], table[1::2]])
 
     first, second = returns[::2], returns[1::2]
     is_scored, is_tied = ~np.isnan(first + second), first == second
+    succeeded = sides(lambda episode: bool(episode.success)).all(axis=0)
+    failed = sides(lambda episode: episode.success is False).all(axis=0)
     # An environment that does not report success may pay 0 at best, or 0.9.
     is_best = (lowest < highest) & ~ties.differ(np.stack([first, np.full_like(first, highest)], axis=-1))
-    is_refuted = np.logical_or(*sides(lambda episode: episode.is_success_stated and not episode.success))
-    is_solved = is_tied & (np.logical_and(*sides(lambda episode: bool(episode.success))) | is_best & ~is_refuted)
-    is_stuck = is_tied & ~is_solved & np.equal(*sides(lambda episode: episode.actions_checksum))
-    failed = is_stuck & np.logical_and(*sides(lambda episode: episode.success is False))
-    doubt = -np.subtract(*sides(lambda episode: episode.total_logprob))
+    is_refuted = sides(lambda episode: episode.is_success_stated and not episode.success).any(axis=0)
+    is_solved = is_tied & (succeeded | is_best & ~is_refuted)
+    is_same = is_tied & np.equal(*sides(lambda episode: episode.actions_checksum))
+
+    blamed = sides(lambda episode: episode.worst_turns_logprob)
+    has_doubt = breaks_ties & is_same & failed & ~is_solved & (abs(blamed[0] - blamed[1]) > _ROUNDING)
+    lead = np.clip(np.subtract(*sides(lambda episode: episode.total_logprob)) / _FULL_LEAD, -1, 1)
     return Slots(
         tasks=sides(lambda episode: episode.task_seed)[0],
         differs=is_scored & ~is_tied,
         is_solved=is_solved,
-        is_stuck=is_stuck,
+        is_stuck=is_same & ~is_solved,
         parts_at_once=is_scored & np.not_equal(*sides(lambda episode: episode.first_action)),
-        doubt=np.where(failed & (abs(doubt) > _ROUNDING), doubt, 0.0),
+        doubt=np.where(has_doubt, _log_odds(blamed[1]) - _log_odds(blamed[0]), 0.0),
+        lead=np.where(breaks_ties & is_same & succeeded, np.round(lead * _LEVELS) / _LEVELS, 0.0),
     )
+
+
+def _log_odds(logprobs: np.ndarray) -> np.ndarray:
+    """Unlike its log-probability, they still move when the model is sure of a reply."""
+    return logprobs - np.log(-np.expm1(np.minimum(logprobs, -_ROUNDING)))
 
 
 def fitness(returns: np.ndarray) -> np.ndarray:
@@ -62,16 +82,21 @@ def fitness(returns: np.ndarray) -> np.ndarray:
 
 
 def with_ties_broken(fitness: np.ndarray, slots: Slots) -> np.ndarray:
-    """`fitness` [P], in which a tied pair prefers the member that was less sure of the failed replies.
-
-    Doubts count by rank, so rounding changes nothing. Together they never outweigh the rewards' own differences.
-    """
+    """`fitness` [P], in which a tied pair prefers the member that was less sure of a failure or surer of a success."""
     gaps = fitness[::2] - fitness[1::2]
-    doubt = np.where(gaps == 0, slots.doubt.sum(axis=1), 0.0)
+    is_tied, earned = gaps == 0, np.nan_to_num(gaps)
+    votes = _votes(is_tied * slots.doubt.sum(axis=1), earned)
+    unsolved = np.count_nonzero(~slots.is_solved)
+    unit = np.linalg.norm(earned + votes) / math.sqrt(unsolved) if (earned + votes).any() and unsolved else 1
+    return fitness + np.outer(votes + unit * is_tied * slots.lead.sum(axis=1), [0.5, -0.5]).ravel()
+
+
+def _votes(doubt: np.ndarray, earned: np.ndarray) -> np.ndarray:
+    """[Q] from `doubt` [Q] by rank, so rounding changes nothing. Together they never outweigh the `earned` gaps [Q]."""
     if not (count := np.count_nonzero(doubt)):
-        return fitness
-    votes = np.sign(doubt) * (abs(doubt)[:, None] >= abs(doubt[doubt != 0])).sum(axis=1)
-    size = _TIE_WEIGHT * math.sqrt(count)
-    if len(earned := gaps[np.nan_to_num(gaps) != 0]):
-        size = float(np.linalg.norm(earned)) * min(size / math.sqrt(len(earned)), 1)
-    return fitness + np.outer(size * votes / np.linalg.norm(votes), [0.5, -0.5]).ravel()
+        return doubt
+    ranks = np.sign(doubt) * (abs(doubt)[:, None] >= abs(doubt[doubt != 0])).sum(axis=1)
+    size = _DOUBT_WEIGHT * math.sqrt(count)
+    if earned.any():
+        size = float(np.linalg.norm(earned)) * min(size / math.sqrt(np.count_nonzero(earned)), 1)
+    return size * ranks / np.linalg.norm(ranks)

@@ -36,6 +36,7 @@ class Summary(NamedTuple):
     replies: int
     action_tokens: int
     logprob: float
+    worst_turns_logprob: float
     opening: int | None
     first_action: int
     actions: int
@@ -99,6 +100,14 @@ class Trajectory:
         return self.foreign.logprob if self.foreign else float(self.logprobs[self.action_mask].sum())
 
     @property
+    def worst_turns_logprob(self) -> float:
+        """Of the replies that earned its lowest reward, and so are the likeliest to blame for a failure."""
+        if self.foreign:
+            return self.foreign.worst_turns_logprob
+        worst = np.flatnonzero(self.rewards == self.rewards.min(initial=math.inf))
+        return float(self.logprobs[self.action_mask & np.isin(self.turns, worst)].sum())
+
+    @property
     def opening_checksum(self) -> int | None:
         """Of the first observation, if that is text."""
         if self.foreign:
@@ -115,9 +124,18 @@ class Trajectory:
         return self.foreign.actions if self.foreign else zlib.crc32(self.tokens[self.action_mask].tobytes())
 
     def for_other_replicas(self) -> "Trajectory":
-        counts = self.num_turns, self.num_replies, self.num_action_tokens
-        marks = self.opening_checksum, self.first_action, self.actions_checksum
-        summary = Summary(self.total_reward, self.reward_size, *counts, self.total_logprob, *marks)
+        summary = Summary(
+            reward=self.total_reward,
+            reward_size=self.reward_size,
+            turns=self.num_turns,
+            replies=self.num_replies,
+            action_tokens=self.num_action_tokens,
+            logprob=self.total_logprob,
+            worst_turns_logprob=self.worst_turns_logprob,
+            opening=self.opening_checksum,
+            first_action=self.first_action,
+            actions=self.actions_checksum,
+        )
         no_texts: dict[str, Any] = {"observations": (), "replies": (), "row": None, "tools": ()}
         return dataclasses.replace(self, **_NO_TOKENS, **no_texts, rewards=_NOTHING, foreign=summary)
 

@@ -157,7 +157,11 @@ def learner(config: Config) -> Learner:
         state, report = jax.block_until_ready(algorithm.step(state, info, engines.rollout_fn_at(config, train, index)))
         return len(report.episodes) + len(report.probes)
 
-    return Learner(step, lambda: trajectory.summarise(engines.run_evaluation(config, evaluate, state.params)[1]))
+    def scores() -> dict[str, float]:
+        metrics, _ = engines.run_evaluation(config, evaluate, state.params)
+        return {name.removeprefix("eval/"): value for name, value in metrics.items()}
+
+    return Learner(step, scores)
 
 
 def dialogues(work: Workload, turns: int) -> Job:

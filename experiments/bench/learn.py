@@ -16,7 +16,8 @@ from esopt.core.timing import stopwatch
 from esopt.experiments.bench import harness
 from esopt.experiments.bench.tasks import SUITE, Task
 from esopt.experiments.bench.workload import DEFAULT_MODEL
-from esopt.experiments.configs.load import EARLIER, load_config
+from esopt.experiments.configs.load import load_config
+from esopt.experiments.configs.presets.preset import PLAIN_ES
 from esopt.experiments.configs.schema import Config, as_json, run_settings
 from esopt.experiments.run import jsonl
 from esopt.models.hf import hub
@@ -24,8 +25,9 @@ from esopt.rl.envs import registry
 
 _PRESET = "quickstart"
 _PEERS = ("torch", "transformers")
+_FIRST_SEED = 100  # No default was chosen on these seeds.
 _EVALUATE_EVERY = 64  # Episodes, for every side alike. Evaluations are not timed.
-_MOST_EPISODES = 3072  # A run then gives up. Schedules hold their last value.
+_MOST_EPISODES = 2048  # A run then gives up. Schedules hold their last value.
 
 
 class _Side(NamedTuple):
@@ -35,7 +37,7 @@ class _Side(NamedTuple):
 
 
 _GRPO = {"algorithm": "grpo", "grpo.remat": False}
-_RELEASE_0_1 = {**EARLIER, "steps": 24, "tasks_per_step": 4, "es.population": 16, "es.scale": "relative"}
+_RELEASE_0_1 = {**PLAIN_ES, "steps": 24, "tasks_per_step": 4, "es.population": 16}
 _RELEASE_0_1 |= {"es.sigma_start": 0.06, "es.step_size": 0.03}
 _SIDES = {
     "es": _Side({}),
@@ -51,7 +53,7 @@ _SIDES = {
     "even_noise": _Side({"es.scale": "relative", "es.sigma_start": 0.03, "es.calibrate": True}),
     "no_broken_ties": _Side({"es.break_ties": False}),
     "no_retries": _Side({"es.retries": False}),
-    "fixed_sigma": _Side({"es.sigma_rate": 0.0}),
+    "fixed_sigma": _Side({"es.sigma_start": 0.06}),
     "fixed_step": _Side({"es.step_size": 0.06}),
 }
 
@@ -113,9 +115,11 @@ def run(
             log.parent.mkdir(parents=True, exist_ok=True)
     earlier = jsonl.read(log) if log else []
     runs: dict[str, dict[str, list[dict[str, Any]]]] = {task: {side: [] for side in side_names} for task in task_names}
-    for seed, task, side in tqdm.tqdm(list(itertools.product(range(repeats), task_names, side_names)), unit="run"):
+    seeds = range(_FIRST_SEED, _FIRST_SEED + repeats)
+    for seed, task, side in tqdm.tqdm(list(itertools.product(seeds, task_names, side_names)), unit="run"):
         config = load_config(_PRESET, {**shared, **SUITE[task].settings, **_SIDES[side].settings, "seed": seed})
-        identity = as_json({"side": side, "target": SUITE[task].target, **run_settings(config), **harness.setting()})
+        machine = setting if _SIDES[side].module == "torch_side" else harness.setting()
+        identity = as_json({"side": side, "target": SUITE[task].target, **run_settings(config), **machine})
         result = next((row["result"] for row in earlier if row.get("run") == identity), None)
         if result is None:
             with harness.new_process() as process:

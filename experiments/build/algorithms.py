@@ -25,13 +25,16 @@ def es(config: Config) -> EvolutionStrategy:
     tuned = ("es.step_size", settings.learning_rate)
     if settings.step_size is None and not settings.optimizer:
         tuned = ("es.step_factor", settings.step_factor)
-    as_given = ("step_size", "optimizer", "optimizer_args", "decay_to_start", "calibrate", "sigma_rate", "step_factor")
     return EvolutionStrategy(
         noise=settings,
+        adapt=settings,
         shaping_fn=shaping.load(settings.shaping),
         sigma=settings.sigma,
+        step_size=settings.step_size,
+        optimizer=settings.optimizer,
+        optimizer_args=settings.optimizer_args,
+        decay_to_start=settings.decay_to_start,
         step_size_setting=tuned,
-        **{name: getattr(settings, name) for name in (*as_given, "shared_tasks", "retries", "break_ties")},
     )
 
 

@@ -13,13 +13,12 @@ from esopt.core.errors import UserError, did_you_mean
 from esopt.experiments.configs import manifest_format
 from esopt.experiments.configs.overrides import dictionary_of, override, with_entries
 from esopt.experiments.configs.presets import catalog
-from esopt.experiments.configs.presets.preset import Preset
+from esopt.experiments.configs.presets.preset import PLAIN_ES, Preset
 from esopt.experiments.configs.schema import GROUP_OF, WITH_LORA, Config, Defaults, Origin, as_dict
 from esopt.models.config import LoRAConfig
 
 ConfigSource = Config | str | os.PathLike[str]
-# What a run did that was stored before these fields existed.
-EARLIER = {"es.shared_tasks": True, "es.retries": False, "es.break_ties": False, "es.sigma_rate": 0.0}
+EARLIER = {**PLAIN_ES, "es.probed": True}  # What a run did that was stored before these fields existed.
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
@@ -54,8 +53,10 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 
 def from_settings(settings: Mapping[str, Any], run: str | None = None) -> Config:
     """A config from a run's stored settings. It runs none of the code that they name."""
-    earlier = EARLIER if "es.rank" in settings else {}
-    return resolve(current_defaults(None), _algorithm(settings, "es"), {**earlier, **settings}, run)
+    chosen = {**(EARLIER if "es.rank" in settings else {}), **settings}
+    if run:  # The settings may begin a new run, which has played no probe. A resumed one has it in its defaults.
+        chosen.pop("es.probed", None)
+    return resolve(current_defaults(None), _algorithm(settings, "es"), chosen, run)
 
 
 def _algorithm(chosen: Mapping[str, Any], default: str) -> str:

@@ -256,6 +256,8 @@ def why_ignored(config: Config, name: str) -> str | None:
         return None if is_taken else "no part of env.mix takes it"
     if group == "es" and is_built_in and not uses_es(config):
         return f"{algorithm}.es is false" if algorithm in _MAY_ADD_ES else f"the algorithm is {algorithm}"
+    if name == "es.probed" and not config.es.calibrate:
+        return "es.calibrate is false"
     if group in ("model", "rollout") and not needs_model(config):
         return "the endpoint does all the work"
     if group.endswith("sampling") and not needs_model(config) and field not in _SENT_TO_ENDPOINTS:

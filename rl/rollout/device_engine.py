@@ -146,19 +146,20 @@ class DeviceEngine:
         members_at_once, tasks_at_once = chunking.batch_shape(
             len(share), seeds.shape[1], max(self.chunk_size // rollouts, 1), population.shares_params
         )
-        is_shared = bool((seeds == seeds[0]).all())
+        firsts = range(0, seeds.shape[1], tasks_at_once)
 
-        @functools.lru_cache(None if is_shared else 0)
-        def begin(members: range, first: int) -> tuple[tuple[Any, jax.Array], jax.Array]:
-            tasks = np.resize(np.arange(seeds.shape[1])[first:], tasks_at_once)
-            padded = seeds[np.ix_(np.resize(members, 1 if is_shared else members_at_once), tasks)].astype(np.uint32)
+        def begin(table: np.ndarray, first: int) -> tuple[tuple[Any, jax.Array], jax.Array]:
+            """The opening and the keys of one batch, from the seeds [Q, B] of its members."""
+            padded = table[:, np.resize(np.arange(first, table.shape[1]), tasks_at_once)].astype(np.uint32)
             keys = fold(key, padded.repeat(rollouts, axis=1), np.tile(np.arange(rollouts), tasks_at_once))
             return _reset(self.env, padded), keys
 
+        shared = {first: begin(seeds[:1], first) for first in firsts} if (seeds == seeds[0]).all() else {}
+
         def start_batches() -> Iterator[tuple[range, np.ndarray, _Played]]:
             for members, weights in engine.member_chunks(population, share, members_at_once):
-                for first in range(0, seeds.shape[1], tasks_at_once):
-                    begun = begin(range(1) if is_shared else members, first)
+                for first in firsts:
+                    begun = shared.get(first) or begin(seeds[np.resize(members, members_at_once)], first)
                     arrays = _play(self.architecture, self.sampling, self.env, members_at_once, weights, *begun)
                     yield members, seeds[members, first : first + tasks_at_once], sharding.paced(arrays)
 

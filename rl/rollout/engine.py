@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
@@ -57,6 +58,12 @@ class Subset:
 
     def weights(self, members: np.ndarray) -> Weights:
         return self.whole.weights(np.take(self.members, members))
+
+    def padded(self, share: int) -> int:
+        """A replica's `share` of the members, rounded up to quarters of the whole's, so that few shapes compile."""
+        whole = math.ceil(self.whole.size / mesh.replicas())
+        quarter = math.ceil(whole / 4)
+        return min(math.ceil(share / quarter) * quarter, whole)
 
 
 class Engine(Protocol):

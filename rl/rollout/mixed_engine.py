@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -30,28 +31,32 @@ class MixedEngine:
     def run(self, population: engine.Population, seeds: engine.Tasks, key: jax.Array, rollouts: int = 1) -> Groups:
         table = engine.by_member(seeds, population.size).tolist()
         tasks = [[task_of(seed, self.weights) for seed in row] for row in table]
-        by_task: dict[tuple[int, int], list[Trajectory]] = {}  # The rollouts, by their place in the table.
+        of_part = {}
         for number, (name, part) in enumerate(self.parts.items()):
-            places = [[place for place, task in enumerate(row) if task[0] == name] for row in tasks]
+            own = [[seed for player, seed in row if player == name] for row in tasks]
             part, part_key = dataclasses.replace(part, is_part=True), jax.random.fold_in(key, number)
-            # Members with tasks of their own differ in how many they have here, and a run takes equal numbers.
-            for count in sorted(set(map(len, places)) - {0}):
-                members = [member for member, found in enumerate(places) if len(found) == count]
-                part_seeds = [[tasks[member][place][1] for place in places[member]] for member in members]
-                played = part.run(engine.Subset(population, members), part_seeds, part_key, rollouts)
-                for member, episodes in zip(members, played, strict=True):
-                    for index, place in enumerate(places[member]):
-                        group = episodes[index * rollouts : (index + 1) * rollouts]
-                        by_task[member, place] = labelled(group, name, task_seed=table[member][place])
-        played = [
-            [episode for place in range(len(row)) for episode in by_task[member, place]]
-            for member, row in enumerate(table)
-        ]
+            of_part[name] = list(map(iter, _run_ragged(part, population, own, part_key, rollouts)))
+        played: Groups = [[] for _ in table]
+        for member, row in enumerate(table):
+            for seed, (name, _) in zip(row, tasks[member], strict=True):
+                played[member] += labelled(itertools.islice(of_part[name][member], rollouts), name, task_seed=seed)
         engine.check_any_scored([episode for member in played for episode in member])
         return played
 
 
-def labelled(episodes: Sequence[Trajectory], part: str, **changes: Any) -> list[Trajectory]:
+def _run_ragged(
+    part: engine.Engine, population: engine.Population, seeds: list[list[int]], key: jax.Array, rollouts: int
+) -> Groups:
+    """`part.run` for members that differ in how many `seeds` they have. Those with equally many play together."""
+    played: dict[int, list[Trajectory]] = {}
+    for count in sorted(set(map(len, seeds)) - {0}):
+        own = {member: row for member, row in enumerate(seeds) if len(row) == count}
+        groups = part.run(engine.Subset(population, list(own)), list(own.values()), key, rollouts)
+        played.update(zip(own, groups, strict=True))
+    return [played.get(member, []) for member in range(len(seeds))]
+
+
+def labelled(episodes: Iterable[Trajectory], part: str, **changes: Any) -> list[Trajectory]:
     return [dataclasses.replace(episode, part=part, **changes) for episode in episodes]
 
 

@@ -76,7 +76,8 @@ class TextEngine:
         self, population: engine.Population, key: jax.Array, rollouts: int, share: Sequence[int], seeds: np.ndarray
     ) -> list[list[Trajectory]]:
         rows = np.array([list(itertools.product(tasks, range(rollouts))) for tasks in seeds], np.uint32)
-        shape = chunking.batch_shape(len(share), rows.shape[1], self.chunk_size, population.shares_params)
+        size = population.padded(len(share)) if isinstance(population, engine.Subset) else len(share)
+        shape = chunking.batch_shape(size, rows.shape[1], self.chunk_size, population.shares_params)
         members_at_once, rows_at_once = shape
         rules = instructions.added_to(self.pool.rules, self.document)
         rules = dataclasses.replace(rules, reply_prefix=self.reply_prefix or rules.reply_prefix)

@@ -18,6 +18,7 @@ def episode(reward, reply=(1,), logprob=-1.0, task=0, **changes):
     tokens = np.array(reply, np.int32)
     plain = trajectory.single_turn(task, "", "", reward, None)
     fields = {"tokens": tokens, "action_mask": tokens >= 0, "logprobs": np.full(len(tokens), logprob / len(tokens))}
+    fields |= {"turns": np.zeros(len(tokens), np.int32)}
     outcome = {"success": trajectory.inferred_success([reward]), "is_success_stated": False}
     return dataclasses.replace(plain, **fields | outcome | changes)
 
@@ -28,6 +29,13 @@ def compared(*episodes, span=(0, 1)):
 
 
 STATED = {"success": False, "is_success_stated": True}
+HALF, FIFTH = np.log([1 / 2, 1 / 5])
+
+
+def two_turns(*logprobs):
+    """The first is right, and the second wrong."""
+    fields = {"turns": np.arange(2), "rewards": np.array([0.5, 0]), "logprobs": np.array(logprobs)}
+    return episode(0.5, [1, 2], **fields, **STATED)
 
 
 @pytest.mark.parametrize("is_foreign", [False, True])
@@ -35,14 +43,16 @@ STATED = {"success": False, "is_success_stated": True}
     ("first", "second", "span", "marks", "doubt"),
     [
         (episode(1), episode(0, [2]), (0, 1), "differs parts_at_once", 0),
-        (episode(1, logprob=-2), episode(1), (1, 1), "is_solved", 0),
-        (episode(0, logprob=-3), episode(0), (0, 0), "is_stuck", 2),
+        (episode(1), episode(1), (1, 1), "is_solved", 0),
+        (episode(0, logprob=FIFTH), episode(0, logprob=HALF), (0, 0), "is_stuck", np.log(4)),
+        (episode(0, logprob=np.log(0.999)), episode(0, logprob=np.log(0.99)), (0, 0), "is_stuck", -np.log(999 / 99)),
+        (two_turns(FIFTH, HALF), two_turns(HALF, FIFTH), (0, 1), "is_stuck", -np.log(4)),
         (episode(0, logprob=-1.00001), episode(0), (0, 1), "is_stuck", 0),
         (episode(0, [1, 2], -3), episode(0, [1, 3]), (0, 1), "", 0),
         (episode(0, logprob=-3), episode(0), (-1, 0), "is_solved", 0),
         (episode(0.5, logprob=-3), episode(0.5), (0, 1), "is_stuck", 0),
         (episode(0.3, logprob=-3), episode(0.3), (0, np.float32(0.3)), "is_solved", 0),
-        (episode(0.5, **STATED), episode(0.5, logprob=-3, **STATED), (0, 0.5), "is_stuck", -2),
+        (episode(0.5, [1], HALF, **STATED), episode(0.5, [1], FIFTH, **STATED), (0, 0.5), "is_stuck", -np.log(4)),
         (episode(0, [2], error="broken"), episode(0), (0, 1), "", 0),
     ],
 )
@@ -68,39 +78,56 @@ def test_broken_ties_favour_doubt_and_never_outweigh_the_rewards(unit, stuck, sh
     assert gaps[1:] / gaps[1] == pytest.approx([(-1) ** pair * (pair + 1) for pair in range(stuck)]) and gaps[1] > 0
 
 
+@pytest.mark.parametrize(("logprob", "lead"), [(-1.01, 0), (-1.24, -0.5), (-0.1, 1)])
+@pytest.mark.parametrize("unit", [1, 1000])
+def test_a_solved_pair_favours_certainty_and_counts_no_more_than_one_that_differs(logprob, lead, unit):
+    episodes = [episode(unit, success=True), episode(0, [2])]
+    episodes += [episode(unit, logprob=logprob, success=True), episode(unit, success=True)]
+    slots = compared(*episodes, span=(0, unit))
+    fitness = pairs.with_ties_broken(np.array([each.total_reward for each in episodes]), slots)
+    assert fitness[::2] - fitness[1::2] == pytest.approx([unit, lead * unit])
+    assert slots.need == (1 + lead**2) / 2
+
+
+def test_failures_that_show_no_way_do_not_lengthen_a_step():
+    assert compared(episode(0), episode(0, [2]), episode(1, logprob=-1.25), episode(1)).need == 0.5**2 / 2
+
+
 def test_sigma_moves_only_when_the_noise_does_nothing_or_scrambles_all():
     stuck, solved, parted = ([episode(0)] * 2, [episode(1)] * 2, [episode(0), episode(0, [2])])
     for played, factor, expected in [
-        (stuck, 1, 2),
-        (stuck, 5, 8),
-        (parted, 1, 0.5),
+        (stuck, 1, 2**0.25),
+        (stuck, 7, 8),
+        (parted, 1, 2**-0.25),
         (solved, 1, 1),
         (stuck + parted, 3, 3),
     ]:
-        assert adaptation.sigma_factor(factor, compared(*played), rate=1) == expected
+        assert adaptation.sigma_factor(factor, compared(*played)) == pytest.approx(expected)
 
 
 def test_the_length_of_a_step_ignores_the_rewards_unit_and_falls_with_success_and_time():
-    def length(coefficients, unsolved=1, updates=0):
-        return adaptation.step_size(0.5, coefficients, unsolved, updates) * np.linalg.norm(coefficients)
+    def length(coefficients, need=1, updates=0):
+        return adaptation.step_size(0.5, coefficients, need, updates) * np.linalg.norm(coefficients)
 
     some = np.random.default_rng(0).normal(size=16)
     assert length(some) == pytest.approx(length(1e4 * some)) == pytest.approx(0.5 * 0.12 * 4)
-    assert length(some, unsolved=1 / 4) == pytest.approx(length(some, updates=36)) == pytest.approx(length(some) / 2)
+    assert length(some, need=1 / 4) == pytest.approx(length(some, updates=288)) == pytest.approx(length(some) / 2)
     assert adaptation.step_size(0.5, np.full(512, 1 / 512), 1, 0) == pytest.approx(2 * 0.5)
     assert length(np.zeros(16)) == 0
 
 
-def test_unsolved_tasks_take_the_slots_of_solved_ones_and_hopeless_ones_return_once():
+def test_unsolved_tasks_take_the_slots_of_solved_ones_and_leave_within_six_steps():
     hard = [episode(1, task=7), episode(0, [2], task=7), episode(0, logprob=-2, task=8), episode(0, task=8)]
-    for solved, were_retried, expected in [
-        (0, False, []),
-        (3, False, [7, 8, 7]),
-        (3, True, [7, 7]),
-        (9, False, [7, 8] * 2),
+    for solved, were_retried, step, expected in [
+        (0, False, 4, []),
+        (3, False, 4, [7, 8, 7]),
+        (3, True, 3, [7, 8, 7]),
+        (3, True, 4, [7, 7]),
+        (3, True, 5, [8, 8]),
+        (9, False, 4, [7, 8] * 2),
     ]:
         slots = compared(*hard, *[episode(1)] * 2 * solved)
-        waiting = adaptation.retries(slots, np.full(slots.tasks.shape, were_retried), room=4)
+        waiting = adaptation.retries(slots, np.full(slots.tasks.shape, were_retried), step, room=4)
         tasks, is_retry = adaptation.tasks(0, 5, (4, 2), waiting)
         assert sorted(tasks[is_retry]) == sorted(expected)
         assert (tasks == np.reshape(seeds.training_tasks(0, 5, 8), (4, 2)))[~is_retry].all()
@@ -137,6 +164,11 @@ def test_a_run_whose_pairs_all_tie_raises_sigma_and_moves_unless_told_not_to(mod
     assert acting["es/sigma"] == pytest.approx(1e-3 * 2**0.75) and acting["weights/distance"] > 0
     plain = esopt.train(adapting(model_folder, Unsolvable, es__break_ties=False, **given), tmp_path / "plain")
     assert plain["es/sigma"] == 1e-3 and plain["weights/distance"] == 0
+
+
+def test_a_run_that_never_sees_a_reward_says_so_although_it_moves(model_folder, tmp_path, caplog):
+    esopt.train(adapting(model_folder, Unsolvable, es__sigma_start=1e-3, steps=9), tmp_path)
+    assert caplog.text.count("Every episode of 8 steps has earned 0.") == 1
 
 
 def test_what_adapts_survives_a_resume_and_a_replay_and_retries_count_in_the_budget(model_folder, tmp_path):

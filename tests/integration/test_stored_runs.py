@@ -8,7 +8,8 @@ import pytest
 
 import esopt
 from esopt.experiments import evaluate
-from esopt.experiments.configs import pinning
+from esopt.experiments.build import factory
+from esopt.experiments.configs import load, pinning
 from esopt.experiments.configs.schema import as_dict, as_json
 from tests.stored import making
 from tests.support import runs, tiny
@@ -82,6 +83,13 @@ def test_a_runs_own_config_resumes_it(stored):
     with pytest.raises(esopt.UserError, match=r"--config=\S*es/config\.json"):
         esopt.train(same_command("es", seed=1), stored / "es")
     assert esopt.train(stored / "es/config.json", stored / "es")["step"] == 4
+
+
+def test_only_a_run_that_probed_for_sigma_keeps_its_factor_and_pays_for_the_probes(stored):
+    for workdir, probes in (("dense", 6), ("anew", 0)):
+        assert esopt.train("dense/config.json", workdir)["total/episodes"] == (4 + probes) * 4 * 2
+        settings = json.loads((stored / workdir / "config.json").read_text())["config"]
+        assert factory.make(load.from_settings(settings)).probe_steps == probes
 
 
 def test_a_runs_config_cannot_pass_for_that_of_another_algorithm(stored):

@@ -28,7 +28,7 @@ def test_a_tasks_reward_and_that_its_splits_are_apart(make, replies, reward):
     assert len(held_out) > 10 and not trained & held_out
 
 
-@pytest.mark.parametrize(("scores", "reached", "episodes"), [([0.9, 0.1, 0.8], True, 128), ([0.1], False, 3072)])
+@pytest.mark.parametrize(("scores", "reached", "episodes"), [([0.9, 0.1, 0.8], True, 128), ([0.1], False, 2048)])
 def test_a_run_ends_at_the_first_evaluation_on_target_or_gives_up(monkeypatch, scores, reached, episodes):
     readings = ({"success": score} for score in itertools.cycle(scores))
     side = types.SimpleNamespace(learner=lambda config: harness.Learner(lambda step: 32, lambda: next(readings)))

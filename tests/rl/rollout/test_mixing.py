@@ -2,6 +2,7 @@
 
 import collections
 import json
+import types
 
 import jax
 import pytest
@@ -16,6 +17,7 @@ from esopt.experiments.sweep import plan
 from esopt.launch.targets.job import Job
 from esopt.launch.targets.tpu import bundle
 from esopt.rl import seeds, trajectory
+from esopt.rl.rollout.engine import Subset
 from esopt.rl.rollout.mixed_engine import task_of
 from tests.support import envs, runs
 
@@ -64,6 +66,13 @@ def test_members_with_their_own_tasks_play_them_as_if_all_did(model, model_folde
     assert len({episode.part for episode in shared[0]}) == 2
     for tasks, ours, every in zip(own, played, shared, strict=True):
         assert [episode.tokens.tolist() for episode in ours] == [every[task].tokens.tolist() for task in tasks]
+
+
+@pytest.mark.parametrize(("size", "shapes"), [(32, {8, 16, 24, 32}), (10, {3, 6, 9, 10}), (1, {1})])
+def test_however_many_members_play_a_part_it_compiles_at_most_four_shapes(size, shapes):
+    whole = types.SimpleNamespace(size=size)
+    padded = {count: Subset(whole, range(count)).padded(count) for count in range(1, size + 1)}
+    assert set(padded.values()) == shapes and all(count <= room for count, room in padded.items())
 
 
 @pytest.mark.parametrize(
