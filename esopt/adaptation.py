@@ -16,7 +16,7 @@ _SIGMA_RATE = 2**0.25  # In a generation.
 _WIDEST = 8.0  # σ stays within this factor of its schedule.
 _PAIR_STEP = 0.12  # In units of σ, along one pair's noise.
 _WHOLE_STEP = 2.0  # The same, summed over the pairs. More overshoots in the directions that all tasks share.
-_PATIENCE = 96  # Updates, after which the step has fallen by a factor of √2.
+_PATIENCE = 12  # Updates, after which the step begins to fall.
 _RETRIES = 2  # Slots that one task may take in the next generation.
 _MOST_RETURNS = 6  # Generations in a row, since a task may have no answer.
 
@@ -31,10 +31,10 @@ def step_size(sigma: float, coefficients: np.ndarray, need: float, updates: int)
     """α for the pairs' `coefficients` [Q], when the slots have that `need`, after so many `updates`.
 
     Every update also adds noise to the weights. So its length, whatever the rewards' unit, falls as less is left to
-    gain, and as 1 / √updates, so that the sum of that noise grows only as √log(updates).
+    gain, and later as 1 / √updates, so that the sum of that noise grows only as √log(updates).
     """
     pairs, norm = len(coefficients), float(np.linalg.norm(coefficients.astype(np.float64)))
-    each = sigma * min(_PAIR_STEP, _WHOLE_STEP / pairs) / math.sqrt(1 + updates / _PATIENCE)
+    each = sigma * min(_PAIR_STEP, _WHOLE_STEP / pairs) / math.sqrt(max(updates / _PATIENCE, 1))
     return each * math.sqrt(pairs * need) / norm if norm else 0.0
 
 

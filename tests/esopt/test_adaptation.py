@@ -110,8 +110,8 @@ def test_the_length_of_a_step_ignores_the_rewards_unit_and_falls_with_success_an
         return adaptation.step_size(0.5, coefficients, need, updates) * np.linalg.norm(coefficients)
 
     some = np.random.default_rng(0).normal(size=16)
-    assert length(some) == pytest.approx(length(1e4 * some)) == pytest.approx(0.5 * 0.12 * 4)
-    assert length(some, need=1 / 4) == pytest.approx(length(some, updates=288)) == pytest.approx(length(some) / 2)
+    assert length(some) == pytest.approx(length(1e4 * some, updates=12)) == pytest.approx(0.5 * 0.12 * 4)
+    assert length(some, need=1 / 4) == pytest.approx(length(some, updates=48)) == pytest.approx(length(some) / 2)
     assert adaptation.step_size(0.5, np.full(512, 1 / 512), 1, 0) == pytest.approx(2 * 0.5)
     assert length(np.zeros(16)) == 0
 
