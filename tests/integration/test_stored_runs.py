@@ -31,7 +31,7 @@ def same_command(name, **changes):
 
 
 def assert_replays(workdir):
-    if not (RELEASE / workdir.name / "history.jsonl").exists():
+    if not any(RELEASE.parent.glob(f"*/{workdir.name}/history.jsonl")):
         return
     exported, replayed = runs.exported(workdir), runs.exported(workdir, esopt.replay)
     assert exported.keys() == replayed.keys()
@@ -90,6 +90,16 @@ def test_only_a_run_that_probed_for_sigma_keeps_its_factor_and_pays_for_the_prob
         assert esopt.train("dense/config.json", workdir)["total/episodes"] == (4 + probes) * 4 * 2
         settings = json.loads((stored / workdir / "config.json").read_text())["config"]
         assert factory.make(load.from_settings(settings)).probe_steps == probes
+
+
+def test_a_run_that_adapts_opens_and_resumes_with_the_tasks_that_were_waiting(tmp_path, monkeypatch):
+    folder = shutil.copytree(RELEASE.with_name("version_2"), tmp_path / "stored")
+    monkeypatch.chdir(folder)
+    made, workdir = json.loads((folder / "runs.json").read_text())["adapted"], folder / "adapted"
+    assert making.digest(runs.exported(workdir)) == made["weights"]
+    assert esopt.train(esopt.load_config(made["preset"], made["overrides"]), workdir)["step"] == 4
+    assert esopt.read_metrics(workdir)[3]["es/retries"] > 0
+    assert_replays(workdir)
 
 
 def test_a_runs_config_cannot_pass_for_that_of_another_algorithm(stored):

@@ -1,4 +1,7 @@
-"""Makes the stored runs of a new format. FOLDER must hold `base` and `env.py`: python -m tests.stored.making FOLDER"""
+"""Makes the stored runs of a new format: python -m tests.stored.making FOLDER [RUN ...]
+
+FOLDER must hold `base` and `env.py`. Without names it makes all runs, and records the calls and flags too.
+"""
 
 import contextlib
 import dataclasses
@@ -14,8 +17,9 @@ from unittest import mock
 
 import esopt
 from esopt.ask_tell import State
+from esopt.core import checksums
 from esopt.experiments.build import engines, factory
-from esopt.experiments.run import preemption
+from esopt.experiments.run import jsonl, preemption
 from esopt.launch.commands import COMMANDS
 from esopt.launch.targets.command import TARGETS
 from esopt.launch.targets.target import REQUIRED
@@ -29,6 +33,7 @@ _ES = {"es.population": 4, "es.sigma_start": 0.5}
 _WRITER = {"writer.rewrites": 0, "writer.max_tokens": 4, "writer.max_context": 2048}
 _QUICKSTARTS = {
     "es": _TEXT | _ES | {"es.optimizer": "sgd", "es.optimizer_args": {"momentum": 0.9}},
+    "adapted": _TEXT | {"es.population": 8},
     "dense": _TEXT | _ES | {"es.rank": 0, "model.dtype": "bfloat16", "es.calibrate": True},
     "grpo": _TEXT | {"algorithm": "grpo", "grpo.group_size": 2, "grpo.kl_weight": 0.01},
     "ppo": _TEXT | {"algorithm": "ppo", "ppo.group_size": 2, "ppo.critic_warmup": 0},
@@ -89,10 +94,11 @@ def _write(name, content):
     Path(name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def main(folder):
+def main(folder, *names):
     os.chdir(folder)
     made = {}
-    for name, (preset, overrides) in RUNS.items():
+    for name in names or RUNS:
+        preset, overrides = RUNS[name]
         config, made[name] = esopt.load_config(preset, overrides), {"preset": preset, "overrides": overrides}
         (esopt.sweep if name == "sweep" else train_half)(config, name)
         if name != "sweep" and factory.make(config).trains_weights:
@@ -105,8 +111,11 @@ def main(folder):
         path.unlink()
     for path in [*Path().rglob("history.jsonl"), *Path().rglob("commit_success.txt")]:
         path.write_text(path.read_text().replace(f"{Path.cwd()}/", "").replace(str(Path.home()), "~"))
+    for path in Path().rglob("history.jsonl"):
+        jsonl.rewrite(path, map(checksums.sealed, jsonl.read(path)))  # The header's paths have changed.
     _write("runs.json", made)
-    Path("surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
+    if not names:
+        Path("surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
 
 
 if __name__ == "__main__":
