@@ -26,7 +26,6 @@ from esopt.rl.envs import registry
 _PRESET = "quickstart"
 _PEERS = ("torch", "transformers")
 _FIRST_SEED = 100  # No default was chosen on these seeds.
-_EVALUATE_EVERY = 64  # Episodes, for every side alike. Evaluations are not timed.
 _MOST_EPISODES = 2048  # A run then gives up. Schedules hold their last value.
 
 
@@ -34,17 +33,22 @@ class _Side(NamedTuple):
     settings: Mapping[str, Any]
     module: str = "jax_sides"
     stops_at_target: bool = True  # If not, it takes its config's steps.
+    evaluate_every: int = 64  # Episodes. Evaluations are not timed.
 
 
-_GRPO = {"algorithm": "grpo", "grpo.remat": False}
+def _policy_gradient(name: str, settings: Mapping[str, Any]) -> _Side:
+    """It is evaluated after every step, since it may need only one or two."""
+    return _Side({"algorithm": name, f"{name}.remat": False, **settings}, evaluate_every=1)
+
+
 _RELEASE_0_1 = {**PLAIN_ES, "steps": 24, "tasks_per_step": 4, "es.population": 16}
 _RELEASE_0_1 |= {"es.sigma_start": 0.06, "es.step_size": 0.03}
 _SIDES = {
     "es": _Side({}),
     "es_0_1": _Side(_RELEASE_0_1),
-    "grpo": _Side(_GRPO),
-    "grpo_lora": _Side(_GRPO | {"lora.rank": 8}),
-    "ppo": _Side({"algorithm": "ppo", "ppo.remat": False}),
+    "grpo": _policy_gradient("grpo", {}),
+    "grpo_lora": _policy_gradient("grpo", {"lora.rank": 8}),
+    "ppo": _policy_gradient("ppo", {}),
     "dense": _Side(_RELEASE_0_1 | {"es.rank": 0}),
     "pytorch_loop": _Side(_RELEASE_0_1 | {"es.rank": 0}, "torch_side"),
     "es_twice_as_long": _Side({"steps": 32}, stops_at_target=False),
@@ -68,7 +72,7 @@ def _train(side: _Side, task: Task, config: Config) -> dict[str, Any]:
             episodes += learner.step(step)
             whole, work = read().values()
         step, seconds, compiling = step + 1, seconds + work, compiling + whole - work
-        if episodes >= max(scores) + _EVALUATE_EVERY:
+        if episodes >= max(scores) + side.evaluate_every:
             scores[episodes] = score = learner.evaluate()[task.metric]
             tqdm.tqdm.write(
                 f"{episodes} episodes, {seconds:.0f} seconds: held-out {task.metric} {score:.1%}", sys.stderr

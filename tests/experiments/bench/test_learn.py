@@ -28,12 +28,15 @@ def test_a_tasks_reward_and_that_its_splits_are_apart(make, replies, reward):
     assert len(held_out) > 10 and not trained & held_out
 
 
-@pytest.mark.parametrize(("scores", "reached", "episodes"), [([0.9, 0.1, 0.8], True, 128), ([0.1], False, 2048)])
-def test_a_run_ends_at_the_first_evaluation_on_target_or_gives_up(monkeypatch, scores, reached, episodes):
+@pytest.mark.parametrize(
+    ("name", "scores", "reached", "episodes"),
+    [("es", [0.9, 0.1, 0.8], True, 128), ("grpo", [0.9, 0.1, 0.8], True, 64), ("es", [0.1], False, 2048)],
+)
+def test_a_run_ends_at_the_first_evaluation_on_target_or_gives_up(monkeypatch, name, scores, reached, episodes):
     readings = ({"success": score} for score in itertools.cycle(scores))
     side = types.SimpleNamespace(learner=lambda config: harness.Learner(lambda step: 32, lambda: next(readings)))
     monkeypatch.setattr(harness, "enter", lambda module: (side, "cpu"))
-    result = learn._train(learn._SIDES["es"], tasks.SUITE["running_total"], esopt.load_config("quickstart"))
+    result = learn._train(learn._SIDES[name], tasks.SUITE["running_total"], esopt.load_config("quickstart"))
     assert (result["reached"], result["episodes"]) == (reached, episodes)
 
 
