@@ -24,7 +24,7 @@ from esopt.rl.seeds import Stream
 from esopt.rl.trajectory import Trajectory
 from esopt.update import ESState, Memory, Updater
 
-_BLIND_STEPS = 8
+_BLIND_STEPS = 8  # Broken ties move a run that sees no reward. It is warned after so many steps.
 _NO_REWARD = (
     "Every episode of %d steps has earned %.4g. ES is moving away from the replies that fail, but has seen no better "
     "one. Check the reward, or give partial rewards or easier tasks."
@@ -71,9 +71,8 @@ class EvolutionStrategy(Algorithm):
             calibrate=self.adapt.calibrate,
         )
         self._sigma = self.sigma if callable(self.sigma) else schedules.Anneal(self.sigma, self.sigma, "constant")
-        self._adapts_sigma = (
-            self.adapt.calibrate or isinstance(self.sigma, schedules.Adapted)
-        ) and not self.adapt.probed
+        is_sigma_free = self.adapt.calibrate or isinstance(self.sigma, schedules.Adapted)
+        self._adapts_sigma = is_sigma_free and not self.adapt.probed
         self._adapts_step = self.step_size is None and self.optimizer is None
         self._has_own_tasks = self.noise.antithetic and not self.adapt.shared_tasks
         self._retries = self._has_own_tasks and self.adapt.retries
@@ -95,8 +94,9 @@ class EvolutionStrategy(Algorithm):
         self.history_header = seed_log.header(run.model, run.seed, settings, self._scales, self.custom_optimizer)
 
     def init(self, params: Params) -> ESState:
-        state, uses = self._updater.init(params), (self._adapts_sigma, self._adapts_step, self.adapt.break_ties)
-        if not (self._retries or (self.noise.antithetic and any(uses))):
+        state = self._updater.init(params)
+        compares_pairs = self._adapts_sigma or self._adapts_step or self.adapt.break_ties or self._retries
+        if not (self.noise.antithetic and compares_pairs):
             return state
         slots = self.noise.population // 2 * self.run.tasks_per_step
         room = max(self._retries * slots // 2, 1)  # Orbax saves no empty array.
