@@ -6,6 +6,7 @@ The constants were chosen on the development half of `esopt bench learn`. Axes a
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from esopt.pairs import Slots
 from esopt.rl import seeds
@@ -43,15 +44,16 @@ def retries(slots: Slots, was_retried: np.ndarray, step: int, room: int) -> np.n
 
     An unsolved task comes back while it tells its members apart. Its seed sets the `step` in which it must leave.
     """
-    is_telling, may_stay = slots.differs | (slots.doubt != 0), (slots.tasks + step) % _MOST_RETURNS > 0
-    wanted = [*slots.tasks[is_telling & ~was_retried], *slots.tasks[is_telling & was_retried & may_stay]]
+    may_stay = (slots.tasks + step) % _MOST_RETURNS > 0
+    wanted = [*slots.tasks[slots.is_telling & ~was_retried], *slots.tasks[slots.is_telling & was_retried & may_stay]]
     chosen = (list(dict.fromkeys(wanted)) * _RETRIES)[: min(slots.is_solved.sum(), room)]
     return np.array(chosen + [NO_TASK] * (room - len(chosen)), np.int32)
 
 
-def tasks(seed: int, step: int, shape: tuple[int, int], waiting: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def tasks(seed: int, step: int, shape: tuple[int, int], waiting: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """The step's tasks [Q, B], and which of them are retries from `waiting`."""
-    table, again = np.array(seeds.training_tasks(seed, step, math.prod(shape))), waiting[waiting != NO_TASK]
+    table, again = np.array(seeds.training_tasks(seed, step, math.prod(shape))), np.asarray(waiting)
+    again = again[again != NO_TASK]
     # At random, or the same tasks of a list might give way in every pass. RandomState is the same in every NumPy.
     places = np.random.RandomState([seed, step]).permutation(len(table))[: len(again)]
     table[places] = again

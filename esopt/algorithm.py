@@ -1,8 +1,9 @@
 """Evolution strategies as an algorithm of the training loop: perturb, roll out, shape the rewards, and update."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 import optax
 from absl import logging
 
-from esopt import adaptation, pairs, schedules, seed_log, shaping
+from esopt import adaptation, pairs, probe, schedules, seed_log, shaping
 from esopt.config import Adaptation, ESConfig, Noise
 from esopt.core import user_code
 from esopt.distributed import mesh, sharding
@@ -21,7 +22,7 @@ from esopt.population import NoisyPopulation
 from esopt.rl import optimizers, seeds, ties, trajectory
 from esopt.rl.algorithm import Algorithm, Footprint, RolloutFn, RunContext, StepInfo, StepReport
 from esopt.rl.seeds import Stream
-from esopt.rl.trajectory import Trajectory
+from esopt.rl.trajectory import Groups, Trajectory
 from esopt.update import ESState, Memory, Updater
 
 _BLIND_STEPS = 8  # Broken ties move a run that sees no reward. It is warned after so many steps.
@@ -35,12 +36,14 @@ class Generation(NamedTuple):
     """A generation's rollouts, before the update."""
 
     number: int  # From 0.
+    factor: float  # On σ's schedule.
     sigma: float
     fitness: np.ndarray  # [P]
     slots: pairs.Slots | None  # None if nothing adapts, or the members are one-sided.
     memory: Memory | None  # For the next generation.
+    retries: float  # Their share of the episodes.
     episodes: list[Trajectory]
-    retried: list[Trajectory]
+    probes: list[Trajectory]  # As in `StepReport`.
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -77,7 +80,7 @@ class EvolutionStrategy(Algorithm):
         self._has_own_tasks = self.noise.antithetic and not self.adapt.shared_tasks
         self._retries = self._has_own_tasks and self.adapt.retries
         self.episodes_per_task = self.noise.population
-        self.probe_steps = 6 * (self.adapt.calibrate and self.adapt.probed)
+        self.probe_steps = len(probe.FACTORS) * (self.adapt.calibrate and self.adapt.probed)
         # The centre, a working copy for dense noise, and the two float32 moments of a typical optimiser.
         self.weight_copies = 1 + (self.noise.rank == 0 and not self.noise.host_center) + 4 * bool(self.optimizer)
 
@@ -106,20 +109,20 @@ class EvolutionStrategy(Algorithm):
         return self.update(state, self.explore(state, info, rollout_fn))
 
     def explore(self, state: ESState, info: StepInfo, rollout_fn: RolloutFn) -> Generation:
-        sigma = float(state.calibration) * info.scheduled(self._sigma, may_rise=False)
-        memory, tasks = jax.device_get(state.memory), None
+        factor, probes = float(state.calibration), list[Trajectory]()
+        if self.probe_steps and info.step == 0:
+            factor, probes = self._probe(state.params, info, rollout_fn)
+        sigma, memory = factor * info.scheduled(self._sigma, may_rise=False), jax.device_get(state.memory)
+        shape = (self.noise.population // 2, self.run.tasks_per_step)
+        tasks, is_retry = None, np.zeros(shape, bool)
         if self._has_own_tasks:
-            shape, waiting = (self.noise.population // 2, self.run.tasks_per_step), memory.retries if memory else ()
-            by_pair, is_retry = adaptation.tasks(self.run.seed, info.step, shape, np.asarray(waiting))
+            by_pair, is_retry = adaptation.tasks(self.run.seed, info.step, shape, memory.retries if memory else ())
             tasks = by_pair.repeat(2, axis=0).tolist()
-        key = seeds.stream_key(self.run.seed, Stream.NOISE, info.step)
-        population = NoisyPopulation(state.params, self._scales, key, sigma, self.noise)
-        with population.in_play():
+        with self._population(state.params, Stream.NOISE, info.step, sigma) as population:
             played = rollout_fn(population, tasks=tasks)
 
-        returns = trajectory.returns(list(zip(*played, strict=True))).T  # [P, B]
+        returns, episodes = _returns(played), list(itertools.chain(*played))
         fitness, slots = (pairs.fitness if self._has_own_tasks else shaping.fitness)(returns), None
-        episodes, retried = list(itertools.chain(*played)), []
         if memory:
             seen = np.append(returns, memory.rewards)
             lowest, highest = span = np.array([np.nanmin(seen), np.nanmax(seen)], np.float32)
@@ -127,18 +130,37 @@ class EvolutionStrategy(Algorithm):
             memory = memory._replace(rewards=span)
             if self._retries:
                 memory = memory._replace(retries=adaptation.retries(slots, is_retry, info.step, len(memory.retries)))
-                marks = is_retry.repeat(2, axis=0).ravel()
-                marks &= not np.isnan(returns.ravel()[~marks]).all()  # The step's scores need some episode.
-                episodes, retried = (list(itertools.compress(episodes, chosen)) for chosen in (~marks, marks))
-        return Generation(info.step, sigma, fitness, slots, memory, episodes, retried)
+        if is_retry.any():
+            marks = is_retry.repeat(2, axis=0).ravel()
+            marks &= not np.isnan(returns.ravel()[~marks]).all()  # The step's scores need some episode.
+            episodes, probes = (list(itertools.compress(episodes, chosen)) for chosen in (~marks, marks))
+        return Generation(info.step, factor, sigma, fitness, slots, memory, float(is_retry.mean()), episodes, probes)
+
+    @contextlib.contextmanager
+    def _population(self, params: Params, stream: Stream, step: int, sigma: float) -> Iterator[NoisyPopulation]:
+        key = seeds.stream_key(self.run.seed, stream, step)
+        population = NoisyPopulation(params, self._scales, key, sigma, self.noise)
+        with population.in_play():
+            yield population
+
+    def _probe(self, params: Params, info: StepInfo, rollout_fn: RolloutFn) -> tuple[float, list[Trajectory]]:
+        sigma, episodes = info.scheduled(self._sigma, may_rise=False), list[Trajectory]()
+
+        def returns_at(factor: float) -> np.ndarray:
+            with self._population(params, Stream.CALIBRATION, info.step, factor * sigma) as population:
+                played = rollout_fn(population, draw=1)
+            episodes.extend(itertools.chain(*played))
+            return _returns(played)
+
+        return probe.best_factor(returns_at), episodes
 
     def update(self, state: ESState, played: Generation) -> tuple[ESState, StepReport]:
         """Donates `state`."""
-        generation, sigma, fitness, slots, memory, episodes, retried = played
+        generation, factor, sigma, fitness, slots, memory, retries, episodes, probes = played
         ranked = pairs.with_ties_broken(fitness, slots) if slots else fitness
         # At σ = 0 all members are one policy, and any difference between them says nothing about the noise.
         weights = shaping.member_weights(ranked, self.shaping_fn, self.noise.antithetic) * (sigma > 0)
-        by_pair, factor = coefficients(weights, self.noise.antithetic), float(state.calibration)
+        by_pair = coefficients(weights, self.noise.antithetic)
         if not by_pair.any() and sigma > 0 and not (slots and slots.is_solved.all()):
             logging.log_first_n(logging.WARNING, "Step %d made no update: %s", 3, generation + 1, _why_tied(fitness))
         elif generation + 1 == _BLIND_STEPS and memory and slots and slots.doubt.any() and not np.ptp(memory.rewards):
@@ -156,12 +178,12 @@ class EvolutionStrategy(Algorithm):
             "es/sigma": sigma,
             "es/step_size": step_size,
             "es/reward_std": float(np.nanstd(fitness)) if np.isfinite(fitness).any() else 0.0,
-            "es/retries": len(retried) / (len(episodes) + len(retried)),
+            "es/retries": retries,
             "es/tied_pairs": float(np.mean(by_pair == 0)),
             "es/tied_populations": int(state.tied) / (generation + 1),
         }
         record = seed_log.record(generation, sigma, fitness, weights, step_size)
-        return state, StepReport(episodes, metrics, record, retried)
+        return state, StepReport(episodes, metrics, record, probes)
 
     def no_update(self, info: StepInfo) -> dict[str, Any]:
         """The seed log's record of a step in which no member played."""
@@ -193,6 +215,11 @@ class EvolutionStrategy(Algorithm):
         return EvolutionStrategy(
             noise=self.noise, adapt=plain, shaping_fn=shaping.centered, sigma=sigma, step_size=1 / sigma
         )
+
+
+def _returns(played: Groups) -> np.ndarray:
+    """[P, B]. They are computed by task, so that ties are between members on the same task."""
+    return trajectory.returns(list(zip(*played, strict=True))).T
 
 
 def _why_tied(fitness: np.ndarray) -> str:

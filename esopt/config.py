@@ -60,8 +60,8 @@ class Adaptation(Options):
     calibrate: bool = option(False, "Adapt σ even though you set it. Your values are then where it starts.")
     probed: bool = option(
         False,
-        "Marks a run stored by release 0.1, whose es.calibrate spent six generations on a fixed factor for σ and α. "
-        "Do not set it.",
+        "Set in the runs and sweeps of release 0.1, whose es.calibrate spends six generations on a fixed factor for σ "
+        "and α.",
     )
 
 

@@ -31,10 +31,14 @@ class Slots(NamedTuple):
     lead: np.ndarray  # Where both wrote the same and succeeded: how much surer the first member was, from -1 to 1.
 
     @property
+    def is_telling(self) -> np.ndarray:
+        """Unsolved, but one member did better, by its reward or by its doubt."""
+        return self.differs | (self.doubt != 0)
+
+    @property
     def need(self) -> float:
         """How much is left to learn from them: 1 if all are unsolved, and 0 if all are solved beyond doubt."""
-        shows_a_way = self.differs.any() or self.doubt.any()
-        return float(np.mean(~self.is_solved * shows_a_way + self.lead**2))
+        return float(np.mean(~self.is_solved * self.is_telling.any() + self.lead**2))
 
 
 def compare(played: Groups, returns: np.ndarray, lowest: float, highest: float, breaks_ties: bool = True) -> Slots:
@@ -55,17 +59,21 @@ def compare(played: Groups, returns: np.ndarray, lowest: float, highest: float, 
     is_solved = is_tied & (succeeded | is_best & ~is_refuted)
     is_same = is_tied & np.equal(*sides(lambda episode: episode.actions_checksum))
 
-    blamed = sides(lambda episode: episode.worst_turns_logprob)
-    has_doubt = breaks_ties & is_same & failed & ~is_solved & (abs(blamed[0] - blamed[1]) > _ROUNDING)
-    lead = np.clip(np.subtract(*sides(lambda episode: episode.total_logprob)) / _FULL_LEAD, -1, 1)
+    doubt, lead = np.zeros((2, *first.shape))
+    if breaks_ties:
+        blamed = sides(lambda episode: episode.worst_turns_logprob)
+        has_doubt = is_same & failed & ~is_solved & (abs(blamed[0] - blamed[1]) > _ROUNDING)
+        doubt = np.where(has_doubt, _log_odds(blamed[1]) - _log_odds(blamed[0]), 0.0)
+        surer = np.clip(np.subtract(*sides(lambda episode: episode.total_logprob)) / _FULL_LEAD, -1, 1)
+        lead = np.where(is_same & succeeded, np.round(surer * _LEVELS) / _LEVELS, 0.0)
     return Slots(
         tasks=sides(lambda episode: episode.task_seed)[0],
         differs=is_scored & ~is_tied,
         is_solved=is_solved,
         is_stuck=is_same & ~is_solved,
         parts_at_once=is_scored & np.not_equal(*sides(lambda episode: episode.first_action)),
-        doubt=np.where(has_doubt, _log_odds(blamed[1]) - _log_odds(blamed[0]), 0.0),
-        lead=np.where(breaks_ties & is_same & succeeded, np.round(lead * _LEVELS) / _LEVELS, 0.0),
+        doubt=doubt,
+        lead=lead,
     )
 
 

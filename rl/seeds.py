@@ -62,6 +62,7 @@ class Stream(enum.IntEnum):
     TRAINING_SAMPLES = 2
     EVALUATION_SAMPLES = 3
     PROBE_SAMPLES = 4
+    CALIBRATION = 5
     WRITING = 6
     ALGORITHM = 7
 

@@ -28,7 +28,7 @@ from esopt.rl.algorithm import Algorithm, RolloutFn, StepInfo
 from esopt.rl.config import EnvConfig
 from esopt.rl.envs.pool import EnvPool
 from esopt.rl.envs.registry import Split
-from esopt.rl.rollout.engine import Engine, Unperturbed
+from esopt.rl.rollout.engine import Engine, Tasks, Unperturbed
 from esopt.rl.rollout.text_engine import TextEngine
 from esopt.rl.sft.encoding import Example
 from esopt.rl.trajectory import Groups, Trajectory
@@ -42,12 +42,12 @@ def make_sampler(architecture: Architecture, sampling: SamplingConfig, stops: Co
     return Sampler(architecture, sampling, jnp.asarray(stopping.stop_table(architecture.vocab_size, stops)), context)
 
 
-def make_rollout_fn(sampler: Sampler, pool: EnvPool, tasks: int, chunk_size: int) -> RolloutFn:
+def make_rollout_fn(sampler: Sampler, pool: EnvPool, tasks: Tasks, chunk_size: int) -> RolloutFn:
     """Plays the same `tasks` at every step, in one of the environments of `workload`."""
     engine = TextEngine(sampler, workload.IdCodec(), pool, chunk_size)
 
     def rollout_fn(policy: Any, group_size: int = 1, draw: int = 0, **_unused: Any) -> Groups:
-        return engines.play(engine, policy, range(tasks), jax.random.key(draw), group_size)
+        return engines.play(engine, policy, tasks, jax.random.key(draw), group_size)
 
     return rollout_fn
 
@@ -73,9 +73,11 @@ def _model(work: Workload) -> Model:
 def _one_turn(work: Workload, model: Model, temperature: float) -> RolloutFn:
     sampling = SamplingConfig(temperature=temperature, max_new_tokens=work.new_tokens)
     sampler = make_sampler(model.architecture, sampling, (), work.prompt_tokens + work.new_tokens)
-    prompts = workload.prompts(model.architecture.vocab_size, work.tasks, work.prompt_tokens)
+    count = work.tasks * (work.members // 2 if work.own_tasks else 1)
+    prompts = workload.prompts(model.architecture.vocab_size, count, work.prompt_tokens)
+    tasks = np.arange(count).reshape(-1, work.tasks).repeat(2, axis=0).tolist() if work.own_tasks else range(count)
     pool = EnvPool(functools.partial(workload.OneTurn, prompts), EnvConfig())
-    return make_rollout_fn(sampler, pool, work.tasks, work.chunk_size)
+    return make_rollout_fn(sampler, pool, tasks, work.chunk_size)
 
 
 def _counts(episodes: list[Trajectory]) -> Counts:
@@ -172,7 +174,8 @@ def dialogues(work: Workload, turns: int) -> Job:
     context = turns * (workload.OBSERVATION_TOKENS[1] + work.new_tokens) + 1
     sampler = make_sampler(model.architecture, sampling, range(0, vocab_size, _STOP_ONE_IN), context)
     pool = EnvPool(functools.partial(workload.Dialogue, vocab_size, turns), EnvConfig())
-    rollout_fn, algorithm = make_rollout_fn(sampler, pool, work.tasks, work.chunk_size), _algorithm(work, model, {})
+    rollout_fn = make_rollout_fn(sampler, pool, range(work.tasks), work.chunk_size)
+    algorithm = _algorithm(work, model, {})
     step, slots = make_step(algorithm, algorithm.init(model.weights.load()), rollout_fn), []
     jax.monitoring.register_scalar_listener(lambda event, value, **_: slots.append(value * (event == buckets.SLOTS)))
 

@@ -66,7 +66,7 @@ def _train(side: _Side, task: Task, config: Config) -> dict[str, Any]:
     module, device = harness.enter(side.module)
     learner: harness.Learner = module.learner(config)
     scores, step, episodes, seconds, compiling = {0: learner.evaluate()[task.metric]}, 0, 0, 0.0, 0.0
-    at_target: dict[str, float] | None = None
+    at_target: dict[str, float] | None = {"episodes": 0, "seconds": 0.0} if scores[0] >= task.target else None
     while (episodes < _MOST_EPISODES and not at_target) if side.stops_at_target else step < config.steps:
         with stopwatch() as read:
             episodes += learner.step(step)
@@ -123,7 +123,8 @@ def run(
     for seed, task, side in tqdm.tqdm(list(itertools.product(seeds, task_names, side_names)), unit="run"):
         config = load_config(_PRESET, {**shared, **SUITE[task].settings, **_SIDES[side].settings, "seed": seed})
         machine = setting if _SIDES[side].module == "torch_side" else harness.setting()
-        identity = as_json({"side": side, "target": SUITE[task].target, **run_settings(config), **machine})
+        protocol = {"side": side, "target": SUITE[task].target, "evaluate_every": _SIDES[side].evaluate_every}
+        identity = as_json({**protocol, **run_settings(config), **machine})
         result = next((row["result"] for row in earlier if row.get("run") == identity), None)
         if result is None:
             with harness.new_process() as process:
@@ -150,6 +151,6 @@ def _over_es(runs: Mapping[str, Mapping[str, list[dict[str, Any]]]]) -> dict[str
     ratios = collections.defaultdict(list)
     for by_side in (by_side for task, by_side in runs.items() if SUITE[task].is_for_reporting and "es" in by_side):
         medians = {side: statistics.median(run["episodes"] for run in done) for side, done in by_side.items()}
-        for side in medians.keys() - {"es"}:
+        for side in medians.keys() - {"es"} if medians["es"] else ():  # Some models begin on target.
             ratios[side].append(medians[side] / medians["es"])
     return {side: round(statistics.geometric_mean(ratios[side]), 2) for side in sorted(ratios)}

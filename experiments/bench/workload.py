@@ -27,6 +27,7 @@ class Workload:
     prompt_tokens: int = 32
     new_tokens: int = 32
     chunk_size: int = 64
+    own_tasks: bool = False  # Each pair has other prompts.
 
     def __post_init__(self) -> None:
         # Here, before the sides' processes start, so that a mistake gets one message and a download happens once.

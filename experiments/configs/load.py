@@ -54,8 +54,6 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 def from_settings(settings: Mapping[str, Any], run: str | None = None) -> Config:
     """A config from a run's stored settings. It runs none of the code that they name."""
     chosen = {**(EARLIER if "es.rank" in settings else {}), **settings}
-    if run:  # The settings may begin a new run, which has played no probe. A resumed one has it in its defaults.
-        chosen.pop("es.probed", None)
     return resolve(current_defaults(None), _algorithm(settings, "es"), chosen, run)
 
 

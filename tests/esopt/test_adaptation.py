@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import esopt
-from esopt import adaptation, pairs
+from esopt import adaptation, pairs, probe
 from esopt.experiments.run import jsonl
 from esopt.rl import seeds, trajectory
 from esopt.rl.algorithm import RunContext, StepInfo
@@ -131,6 +131,12 @@ def test_unsolved_tasks_take_the_slots_of_solved_ones_and_leave_within_six_steps
         tasks, is_retry = adaptation.tasks(0, 5, (4, 2), waiting)
         assert sorted(tasks[is_retry]) == sorted(expected)
         assert (tasks == np.reshape(seeds.training_tasks(0, 5, 8), (4, 2)))[~is_retry].all()
+
+
+def test_the_probe_of_a_stored_run_takes_the_smallest_sigma_with_the_best_elite_that_is_not_tied():
+    returns = {0.25: [9, 9, 9, 9], 0.5: [0, 2, 1, 1], 2: [3, 0, 0, 0], 4: [3, 2, 2, 2]}
+    assert probe.best_factor(lambda factor: np.array([returns.get(factor, [0] * 4)], float).T) == 2
+    assert probe.best_factor(lambda factor: np.zeros((4, 1))) == 1
 
 
 class Unsolvable:

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import esopt
+from esopt import probe
 from esopt.experiments import evaluate
-from esopt.experiments.build import factory
-from esopt.experiments.configs import load, pinning
+from esopt.experiments.configs import pinning
 from esopt.experiments.configs.schema import as_dict, as_json
+from esopt.experiments.run import jsonl
 from tests.stored import making
 from tests.support import runs, tiny
 
@@ -85,11 +86,12 @@ def test_a_runs_own_config_resumes_it(stored):
     assert esopt.train(stored / "es/config.json", stored / "es")["step"] == 4
 
 
-def test_only_a_run_that_probed_for_sigma_keeps_its_factor_and_pays_for_the_probes(stored):
-    for workdir, probes in (("dense", 6), ("anew", 0)):
-        assert esopt.train("dense/config.json", workdir)["total/episodes"] == (4 + probes) * 4 * 2
-        settings = json.loads((stored / workdir / "config.json").read_text())["config"]
-        assert factory.make(load.from_settings(settings)).probe_steps == probes
+@pytest.mark.parametrize("workdir", ["dense", "anew"])
+def test_the_config_of_a_run_that_probed_for_sigma_keeps_that_rule_and_pays_for_the_probes(stored, workdir):
+    assert esopt.train("dense/config.json", workdir)["total/episodes"] == (4 + 6) * 4 * 2
+    steps = jsonl.read(stored / workdir / "history.jsonl")[1:]
+    factor = steps[0]["sigma"] / 0.5
+    assert factor in probe.FACTORS and factor != 1 and steps[-1]["step_size"] == pytest.approx(0.03 * factor)
 
 
 def test_a_run_that_adapts_opens_and_resumes_with_the_tasks_that_were_waiting(tmp_path, monkeypatch):

@@ -69,7 +69,7 @@ class Trace2Skill(PromptLearner):
         guided, generation = functools.partial(rollout_fn, document=document), None
         if self._strategy:
             generation = self._strategy.explore(state.for_es, info, guided)
-            report = StepReport(generation.episodes, {}, None, generation.retried)
+            report = StepReport(generation.episodes, {}, None, generation.probes)
         else:
             report = StepReport(guided(Unperturbed(state.params))[0], {}, None)
 

@@ -156,7 +156,7 @@ def _sampler(architecture: Architecture, work: Work, stops: range = range(0)) ->
 def _rollout_fn(architecture: Architecture, work: Work) -> RolloutFn:
     prompts = workload.prompts(architecture.vocab_size, work.tasks, work.prompt_tokens)
     pool = EnvPool(functools.partial(workload.OneTurn, prompts), EnvConfig(max_turns=1))
-    play = jax_sides.make_rollout_fn(_sampler(architecture, work), pool, work.tasks, work.rows)
+    play = jax_sides.make_rollout_fn(_sampler(architecture, work), pool, range(work.tasks), work.rows)
 
     def checked(*arguments: Any, **keywords: Any) -> Groups:
         groups = play(*arguments, **keywords)

@@ -39,7 +39,7 @@ def test_es(model_folder):
     assert finished.returncode == 0, finished.stderr
     result = json.loads(finished.stdout)
     sides = result["sides"]
-    assert sides.keys() == {"inference", "low_rank", "matmul_floor", "dense", "pytorch_loop"}
+    assert sides.keys() == {"inference", "low_rank", "own_tasks", "matmul_floor", "dense", "pytorch_loop"}
     assert result["dense_speedup"] == round(sides["pytorch_loop"]["seconds"] / sides["dense"]["seconds"], 3)
     cached, rest, head = 2 * 16 * 32, 2 * 32 * 32 + 3 * 48 * 32, 272 * 32
     products = 31 * (2 * cached + rest) + 32 * (2 * cached + 2 * rest + head)

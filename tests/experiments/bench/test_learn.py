@@ -30,7 +30,12 @@ def test_a_tasks_reward_and_that_its_splits_are_apart(make, replies, reward):
 
 @pytest.mark.parametrize(
     ("name", "scores", "reached", "episodes"),
-    [("es", [0.9, 0.1, 0.8], True, 128), ("grpo", [0.9, 0.1, 0.8], True, 64), ("es", [0.1], False, 2048)],
+    [
+        ("es", [0.7, 0.1, 0.8], True, 128),
+        ("grpo", [0.7, 0.1, 0.8], True, 64),
+        ("es", [0.1], False, 2048),
+        ("es", [0.9], True, 0),
+    ],
 )
 def test_a_run_ends_at_the_first_evaluation_on_target_or_gives_up(monkeypatch, name, scores, reached, episodes):
     readings = ({"success": score} for score in itertools.cycle(scores))

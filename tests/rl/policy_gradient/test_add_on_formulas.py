@@ -112,7 +112,8 @@ def test_scores_and_scales():
         logprobs = np.array([0, *logprobs])
         played = trajectory.single_turn(0, "", "", reward, None)
         error = "excluded" if math.isnan(reward) else None
-        played = dataclasses.replace(played, tokens=np.zeros(len(logprobs), np.int32))
+        zeros = np.zeros(len(logprobs), np.int32)
+        played = dataclasses.replace(played, tokens=zeros, turns=zeros)
         return dataclasses.replace(played, error=error, logprobs=logprobs, action_mask=logprobs < 0)
 
     group = [episode(1, -1, -3), episode(3, -4), episode(math.nan, -9)]
