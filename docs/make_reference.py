@@ -52,7 +52,7 @@ def _describe(name: str, value: Any) -> Iterator[str]:
     constructor = vars(value).get("__init__") if inspect.isclass(value) else value
     is_written = constructor and not inspect.unwrap(constructor).__code__.co_filename.startswith("<")
     yield from (f"## `{_call(name, constructor) if is_written else name}`", inspect.getdoc(value))
-    if not inspect.isclass(value) or name in ("Config", "Noise"):
+    if not inspect.isclass(value) or name in ("Config", "Noise", "Adaptation"):
         return
     if attributes := _attributes(value):
         yield "\n".join(["```python", *attributes, "```"])

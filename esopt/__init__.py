@@ -6,6 +6,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ES",
+    "Adaptation",
     "AddOn",
     "Algorithm",
     "CoPE",
@@ -50,7 +51,7 @@ with epy.lazy_api_imports(globals()):
     from esopt import schedules, shaping
     from esopt.algorithm import EvolutionStrategy as evolution_strategy
     from esopt.ask_tell import ES
-    from esopt.config import Noise
+    from esopt.config import Adaptation, Noise
     from esopt.core.errors import UserError
     from esopt.experiments.build import algorithms
     from esopt.experiments.build.pieces import load_model, rollout

@@ -24,7 +24,7 @@ _MOST_RETURNS = 6  # Generations in a row, since a task may have no answer.
 
 def sigma_factor(factor: float, slots: Slots) -> float:
     """The next generation's `factor` on σ. It rises while noise changes no reply, and falls while it scrambles all."""
-    direction = int(slots.is_stuck.mean() > _MOST_STUCK) - int(slots.parts_at_once.mean() > _MOST_PARTED)
+    direction = int(slots.share(slots.is_stuck) > _MOST_STUCK) - int(slots.share(slots.parts_at_once) > _MOST_PARTED)
     return min(max(factor * _SIGMA_RATE**direction, 1 / _WIDEST), _WIDEST)
 
 
@@ -40,13 +40,13 @@ def step_size(sigma: float, coefficients: np.ndarray, need: float, updates: int)
 
 
 def retries(slots: Slots, was_retried: np.ndarray, step: int, room: int) -> np.ndarray:
-    """[room] tasks for the next generation, padded with NO_TASK. They take as many slots as were solved.
+    """[room] tasks for the next generation, padded with NO_TASK. They take as many slots as were settled.
 
     An unsolved task comes back while it tells its members apart. Its seed sets the `step` in which it must leave.
     """
     may_stay = (slots.tasks + step) % _MOST_RETURNS > 0
     wanted = [*slots.tasks[slots.is_telling & ~was_retried], *slots.tasks[slots.is_telling & was_retried & may_stay]]
-    chosen = (list(dict.fromkeys(wanted)) * _RETRIES)[: min(slots.is_solved.sum(), room)]
+    chosen = (list(dict.fromkeys(wanted)) * _RETRIES)[: min(slots.is_settled.sum(), room)]
     return np.array(chosen + [NO_TASK] * (room - len(chosen)), np.int32)
 
 

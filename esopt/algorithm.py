@@ -41,7 +41,7 @@ class Generation(NamedTuple):
     fitness: np.ndarray  # [P]
     slots: pairs.Slots | None  # None if nothing adapts, or the members are one-sided.
     memory: Memory | None  # For the next generation.
-    retries: float  # Their share of the episodes.
+    retried_share: float
     episodes: list[Trajectory]
     probes: list[Trajectory]  # As in `StepReport`.
 
@@ -51,7 +51,7 @@ class EvolutionStrategy(Algorithm):
     """Seed-based ES. `dataclasses.replace` makes a variant of one. The update rule is in `esopt/update.py`."""
 
     noise: Noise = Noise()
-    adapt: Adaptation = Adaptation()
+    adapt: Adaptation | None = None  # None takes it from `noise` if that is a config's `es`, or else the defaults.
     shaping_fn: shaping.ShapingFn = shaping.zscore  # From the members' mean rewards [P] to their weights [P].
     sigma: float | schedules.Schedule = ESConfig().sigma  # The default is adapted, and yours is obeyed.
     step_size: float | None = None  # α, or the learning rate of an optimiser that is given by name. None adapts α.
@@ -64,6 +64,7 @@ class EvolutionStrategy(Algorithm):
     checks_finite = True
 
     def __post_init__(self) -> None:
+        self._adapt = adapt = self.adapt or (self.noise if isinstance(self.noise, Adaptation) else Adaptation())
         self.custom_optimizer = None if isinstance(self.optimizer, str) else self.optimizer
         self._rule = ESConfig(
             **{field.name: getattr(self.noise, field.name) for field in dataclasses.fields(Noise)},
@@ -71,16 +72,15 @@ class EvolutionStrategy(Algorithm):
             optimizer=seed_log.CUSTOM_OPTIMIZER if self.custom_optimizer else self.optimizer,
             optimizer_args=dict(self.optimizer_args),
             decay_to_start=self.decay_to_start,
-            calibrate=self.adapt.calibrate,
+            calibrate=adapt.calibrate,
         )
         self._sigma = self.sigma if callable(self.sigma) else schedules.Anneal(self.sigma, self.sigma, "constant")
-        is_sigma_free = self.adapt.calibrate or isinstance(self.sigma, schedules.Adapted)
-        self._adapts_sigma = is_sigma_free and not self.adapt.probed
+        probes = adapt.calibrate and (adapt.probed or not self.noise.antithetic)
+        self._adapts_sigma = (adapt.calibrate or isinstance(self.sigma, schedules.Adapted)) and not probes
         self._adapts_step = self.step_size is None and self.optimizer is None
-        self._has_own_tasks = self.noise.antithetic and not self.adapt.shared_tasks
-        self._retries = self._has_own_tasks and self.adapt.retries
-        self.episodes_per_task = self.noise.population
-        self.probe_steps = len(probe.FACTORS) * (self.adapt.calibrate and self.adapt.probed)
+        self._has_own_tasks = self.noise.antithetic and not adapt.shared_tasks
+        self._may_retry = self._has_own_tasks and adapt.retries
+        self.episodes_per_task, self.probe_steps = self.noise.population, len(probe.FACTORS) * probes
         # The centre, a working copy for dense noise, and the two float32 moments of a typical optimiser.
         self.weight_copies = 1 + (self.noise.rank == 0 and not self.noise.host_center) + 4 * bool(self.optimizer)
 
@@ -98,11 +98,11 @@ class EvolutionStrategy(Algorithm):
 
     def init(self, params: Params) -> ESState:
         state = self._updater.init(params)
-        compares_pairs = self._adapts_sigma or self._adapts_step or self.adapt.break_ties or self._retries
+        compares_pairs = self._adapts_sigma or self._adapts_step or self._adapt.break_ties or self._may_retry
         if not (self.noise.antithetic and compares_pairs):
             return state
         slots = self.noise.population // 2 * self.run.tasks_per_step
-        room = max(self._retries * slots // 2, 1)  # Orbax saves no empty array.
+        room = max(self._may_retry * slots // 2, 1)  # Orbax saves no empty array.
         return state._replace(memory=Memory(jnp.full(2, jnp.nan), jnp.full(room, adaptation.NO_TASK, jnp.int32)))
 
     def step(self, state: ESState, info: StepInfo, rollout_fn: RolloutFn) -> tuple[ESState, StepReport]:
@@ -121,19 +121,19 @@ class EvolutionStrategy(Algorithm):
         with self._population(state.params, Stream.NOISE, info.step, sigma) as population:
             played = rollout_fn(population, tasks=tasks)
 
-        returns, episodes = _returns(played), list(itertools.chain(*played))
-        fitness, slots = (pairs.fitness if self._has_own_tasks else shaping.fitness)(returns), None
-        if memory:
+        returns, episodes, slots = _returns(played), list(itertools.chain(*played)), None
+        fitness = pairs.fitness(returns) if self._has_own_tasks else shaping.fitness(returns)
+        if memory is not None:
             seen = np.append(returns, memory.rewards)
             lowest, highest = span = np.array([np.nanmin(seen), np.nanmax(seen)], np.float32)
-            slots = pairs.compare(played, returns, lowest, highest, self.adapt.break_ties)
+            slots = pairs.compare(played, returns, lowest, highest, self._adapt.break_ties)
             memory = memory._replace(rewards=span)
-            if self._retries:
+            if self._may_retry:
                 memory = memory._replace(retries=adaptation.retries(slots, is_retry, info.step, len(memory.retries)))
-        if is_retry.any():
-            marks = is_retry.repeat(2, axis=0).ravel()
-            marks &= not np.isnan(returns.ravel()[~marks]).all()  # The step's scores need some episode.
-            episodes, probes = (list(itertools.compress(episodes, chosen)) for chosen in (~marks, marks))
+        is_again = is_retry.repeat(2, axis=0).ravel() if is_retry.any() else None
+        # Retries stay out of the step's scores, unless all other episodes were excluded.
+        if is_again is not None and not np.isnan(returns.ravel()[~is_again]).all():
+            episodes, probes = (list(itertools.compress(episodes, chosen)) for chosen in (~is_again, is_again))
         return Generation(info.step, factor, sigma, fitness, slots, memory, float(is_retry.mean()), episodes, probes)
 
     @contextlib.contextmanager
@@ -156,34 +156,38 @@ class EvolutionStrategy(Algorithm):
 
     def update(self, state: ESState, played: Generation) -> tuple[ESState, StepReport]:
         """Donates `state`."""
-        generation, factor, sigma, fitness, slots, memory, retries, episodes, probes = played
-        ranked = pairs.with_ties_broken(fitness, slots) if slots else fitness
+        generation, sigma, factor, slots = played.number, played.sigma, played.factor, played.slots
         # At σ = 0 all members are one policy, and any difference between them says nothing about the noise.
-        weights = shaping.member_weights(ranked, self.shaping_fn, self.noise.antithetic) * (sigma > 0)
+        weights = self._weights(played.fitness, slots) * (sigma > 0)
         by_pair = coefficients(weights, self.noise.antithetic)
-        if not by_pair.any() and sigma > 0 and not (slots and slots.is_solved.all()):
-            logging.log_first_n(logging.WARNING, "Step %d made no update: %s", 3, generation + 1, _why_tied(fitness))
-        elif generation + 1 == _BLIND_STEPS and memory and slots and slots.doubt.any() and not np.ptp(memory.rewards):
-            logging.warning(_NO_REWARD, _BLIND_STEPS, memory.rewards[0])
-        step_size = self._rule.learning_rate * (1 if self._adapts_sigma else factor)
+        _warn_if_blind(played, has_moved=bool(by_pair.any()))
         if self._adapts_step:
-            need, updates = slots.need if slots else 1, generation - int(state.tied)
-            step_size = self.adapt.step_factor * adaptation.step_size(sigma, by_pair, need, updates)
-        if slots and self._adapts_sigma:
+            need, updates = 1 if slots is None else slots.need, generation - int(state.tied)
+            step_size = self._adapt.step_factor * adaptation.step_size(sigma, by_pair, need, updates)
+        else:  # A probe's factor is for α too.
+            step_size = self._rule.learning_rate * (factor if self.probe_steps else 1)
+        if slots is not None and self._adapts_sigma:
             factor = adaptation.sigma_factor(factor, slots)
         state = self._updater.apply(state, generation, weights, step_size)
-        adapted = jax.device_put({"calibration": np.float32(factor), "memory": memory}, sharding.placement())
+        adapted = jax.device_put({"calibration": np.float32(factor), "memory": played.memory}, sharding.placement())
         state = state._replace(**adapted)
         metrics = {
             "es/sigma": sigma,
             "es/step_size": step_size,
-            "es/reward_std": float(np.nanstd(fitness)) if np.isfinite(fitness).any() else 0.0,
-            "es/retries": retries,
+            "es/reward_std": float(np.nanstd(played.fitness)) if np.isfinite(played.fitness).any() else 0.0,
+            "es/retries": played.retried_share,
             "es/tied_pairs": float(np.mean(by_pair == 0)),
             "es/tied_populations": int(state.tied) / (generation + 1),
         }
-        record = seed_log.record(generation, sigma, fitness, weights, step_size)
-        return state, StepReport(episodes, metrics, record, probes)
+        record = seed_log.record(generation, sigma, played.fitness, weights, step_size)
+        return state, StepReport(played.episodes, metrics, record, played.probes)
+
+    def _weights(self, fitness: np.ndarray, slots: pairs.Slots | None) -> np.ndarray:
+        """[P] from `fitness` [P]. A shaping of the user's gets the rewards as they were earned."""
+        is_relative = self._has_own_tasks and self.shaping_fn in shaping.BUILT_IN.values()
+        rewards = pairs.against_partner(fitness) if is_relative else fitness
+        weights = shaping.member_weights(rewards, self.shaping_fn, self.noise.antithetic)
+        return weights if slots is None else pairs.with_ties_broken(weights, fitness, slots)
 
     def no_update(self, info: StepInfo) -> dict[str, Any]:
         """The seed log's record of a step in which no member played."""
@@ -211,15 +215,24 @@ class EvolutionStrategy(Algorithm):
         if self.shaping_fn not in shaping.BUILT_IN.values():
             return None
         sigma = self._sigma(0, 1)
-        plain = Adaptation(shared_tasks=self.adapt.shared_tasks, retries=False, break_ties=False)
+        plain = Adaptation(shared_tasks=self._adapt.shared_tasks, retries=False, break_ties=False)
         return EvolutionStrategy(
             noise=self.noise, adapt=plain, shaping_fn=shaping.centered, sigma=sigma, step_size=1 / sigma
         )
 
 
 def _returns(played: Groups) -> np.ndarray:
-    """[P, B]. They are computed by task, so that ties are between members on the same task."""
+    """[P, B]. Rewards that differ only by rounding are made equal in each column, where partners have the same task."""
     return trajectory.returns(list(zip(*played, strict=True))).T
+
+
+def _warn_if_blind(played: Generation, has_moved: bool) -> None:
+    slots, step = played.slots, played.number + 1
+    is_solved = slots is not None and slots.is_settled.all() and not slots.is_stuck.any()
+    if not has_moved and played.sigma > 0 and not is_solved:
+        logging.log_first_n(logging.WARNING, "Step %d made no update: %s", 3, step, _why_tied(played.fitness))
+    elif step == _BLIND_STEPS and slots and played.memory and slots.doubt.any() and not np.ptp(played.memory.rewards):
+        logging.warning(_NO_REWARD, _BLIND_STEPS, played.memory.rewards[0])
 
 
 def _why_tied(fitness: np.ndarray) -> str:
@@ -228,9 +241,11 @@ def _why_tied(fitness: np.ndarray) -> str:
     if ties.differ(fitness):
         return (
             f"the members earned from {np.nanmin(fitness):.4g} to {np.nanmax(fitness):.4g}, but within each pair "
-            "both got the same weight. If es/tied_populations stays high, raise es.population or tasks_per_step."
+            "both got the same weight. If es/tied_populations stays high, raise es.population or tasks_per_step, or "
+            'report info["success"].'
         )
     return (
         f"the rewards were tied (mean {np.nanmean(fitness):.4g}), so no direction is better than another. If "
-        "es/tied_populations stays high and the task is unsolved, give partial rewards or easier tasks."
+        'es/tied_populations stays high and the task is unsolved, report info["success"], or give partial rewards or '
+        "easier tasks."
     )

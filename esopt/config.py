@@ -15,7 +15,9 @@ class Noise(Options):
     You can pass a config's `es` wherever a `Noise` is expected.
     """
 
-    population: int = option(32, "Members in a generation, counting both signs of a pair.", at_least=2)
+    population: int = option(
+        32, "Members in a generation, counting both signs of a pair. If they share tasks, 16 by default.", at_least=2
+    )
     rank: int = option(1, "Rank of each matrix's noise; 0 is dense noise.", at_least=0)
     host_center: bool = option(
         False,
@@ -29,7 +31,7 @@ class Noise(Options):
     scale: str = option(
         "attention",
         "relative makes σ and α multiples of each tensor's starting RMS. attention does too, but gives a quarter of "
-        "that to all tensors except attention's matrices. absolute uses them as they are.",
+        "that to the other tensors, if attention's matrices are trained. absolute uses them as they are.",
         choices=("attention", "relative", "absolute"),
     )
     trainable: str = option(
@@ -57,12 +59,12 @@ class Adaptation(Options):
         True, "Of two members that write the same, prefer the one that was surer of a success, or less of a failure."
     )
     step_factor: float = option(1.0, "Multiplies an α that the run chooses.", above=0)
-    calibrate: bool = option(False, "Adapt σ even though you set it. Your values are then where it starts.")
-    probed: bool = option(
+    calibrate: bool = option(
         False,
-        "Set in the runs and sweeps of release 0.1, whose es.calibrate spends six generations on a fixed factor for σ "
-        "and α.",
+        "Adapt σ even though you set it. Your values are then where it starts. With one-sided members, six generations "
+        "at 1/8 to 4 times σ instead choose one factor for σ and α, before the first step.",
     )
+    probed: bool = option(False, "es.calibrate uses those six generations for pairs too, as release 0.1's runs do.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,7 +74,9 @@ class ESConfig(Adaptation, Noise):
     )
     sigma_end: float | None = option(None, "σ in the last generation. Unset: half of the first.", at_least=0)
     schedule: str = option(
-        "cosine", "How σ goes from start to end. constant ignores sigma_end.", choices=("cosine", "linear", "constant")
+        "cosine",
+        "How σ goes from start to end. constant keeps it at the start, and does not adapt it.",
+        choices=("cosine", "linear", "constant"),
     )
     warmup_steps: int = option(0, "Generations for which σ stays at sigma_start.", at_least=0)
     step_size: float | None = option(
@@ -106,10 +110,20 @@ class ESConfig(Adaptation, Noise):
         if self.optimizer_args and not self.optimizer:
             raise UserError("optimizer_args has no optimiser to go to. Set es.optimizer, for example to sgd.")
 
+    def why_ignored(self, field: str) -> str | None:
+        if field == "probed" and not self.calibrate:
+            return "es.calibrate is false"
+        if field == "step_factor" and (self.step_size is not None or self.optimizer):
+            return "es.step_size or es.optimizer is set"
+        if field in ("retries", "break_ties") and not self.antithetic:
+            return "es.antithetic is false"
+        return "es.shared_tasks is true" if field == "retries" and self.shared_tasks else None
+
     @property
     def sigma(self) -> schedules.Anneal:
-        """σ's schedule. It is adapted unless one of its ends is set."""
-        kind = schedules.Adapted if self.sigma_start is None and self.sigma_end is None else schedules.Anneal
+        """σ's schedule. It is adapted unless it is constant, or one of its ends is set."""
+        is_free = self.sigma_start is None and self.sigma_end is None and self.schedule != "constant"
+        kind = schedules.Adapted if is_free else schedules.Anneal
         start = self.sigma_start or 0.06
         end = start / 2 if self.sigma_end is None else self.sigma_end
         return kind(start, end, self.schedule, self.warmup_steps)

@@ -51,12 +51,9 @@ def tensor_scales(start: Mapping[str, np.ndarray], config: Noise) -> dict[str, f
         )
     if config.scale == "absolute":
         return dict.fromkeys(names, 1.0)
-    return {name: _scale(name, start[name], config) for name in names}
-
-
-def _scale(name: str, tensor: np.ndarray, config: Noise) -> float:
-    is_damped = config.scale == "attention" and not ("_attn." in name and tensor.ndim == 2)
-    return float(np.float32(max(_rms(tensor), RMS_FLOOR))) * (_OUTSIDE_ATTENTION if is_damped else 1)
+    favoured = {name for name in names if config.scale == "attention" and "_attn." in name and start[name].ndim == 2}
+    shares = {name: _OUTSIDE_ATTENTION if favoured and name not in favoured else 1 for name in names}
+    return {name: float(np.float32(max(_rms(start[name]), RMS_FLOOR))) * share for name, share in shares.items()}
 
 
 def _rms(tensor: np.ndarray) -> float:

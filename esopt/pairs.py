@@ -24,8 +24,9 @@ class Slots(NamedTuple):
 
     tasks: np.ndarray
     differs: np.ndarray  # In its rewards.
-    is_solved: np.ndarray  # By both members, equally well.
-    is_stuck: np.ndarray  # Unsolved, and both members wrote the same.
+    is_failed: np.ndarray  # By both members, equally.
+    is_settled: np.ndarray  # Tied, and not known to have failed.
+    is_stuck: np.ndarray  # Both members wrote the same, where another reply may be better.
     parts_at_once: np.ndarray  # Its members' first tokens differ.
     doubt: np.ndarray  # Where both wrote the same and failed: how much lower the first member's log-odds of it were.
     lead: np.ndarray  # Where both wrote the same and succeeded: how much surer the first member was, from -1 to 1.
@@ -36,9 +37,17 @@ class Slots(NamedTuple):
         return self.differs | (self.doubt != 0)
 
     @property
+    def is_open(self) -> np.ndarray:
+        return self.differs | self.is_failed
+
+    @property
     def need(self) -> float:
         """How much is left to learn from them: 1 if all are unsolved, and 0 if all are solved beyond doubt."""
-        return float(np.mean(~self.is_solved * self.is_telling.any() + self.lead**2))
+        return self.share(self.is_open * self.is_telling.any() + self.lead**2)
+
+    def share(self, marks: np.ndarray) -> float:
+        """The mean of `marks` [Q, B] over the slots that were scored."""
+        return float(marks.sum() / max(np.count_nonzero(self.is_open | self.is_settled), 1))
 
 
 def compare(played: Groups, returns: np.ndarray, lowest: float, highest: float, breaks_ties: bool = True) -> Slots:
@@ -51,26 +60,30 @@ def compare(played: Groups, returns: np.ndarray, lowest: float, highest: float, 
 
     first, second = returns[::2], returns[1::2]
     is_scored, is_tied = ~np.isnan(first + second), first == second
-    succeeded = sides(lambda episode: bool(episode.success)).all(axis=0)
-    failed = sides(lambda episode: episode.success is False).all(axis=0)
-    # An environment that does not report success may pay 0 at best, or 0.9.
-    is_best = (lowest < highest) & ~ties.differ(np.stack([first, np.full_like(first, highest)], axis=-1))
-    is_refuted = sides(lambda episode: episode.is_success_stated and not episode.success).any(axis=0)
-    is_solved = is_tied & (succeeded | is_best & ~is_refuted)
     is_same = is_tied & np.equal(*sides(lambda episode: episode.actions_checksum))
+    # Unless the environment says so, 1 and 0 mean success and failure only on a scale from 0 to 1.
+    is_stated = sides(lambda episode: episode.is_success_stated and episode.success is not None).all(axis=0)
+    is_known = is_stated | (lowest >= 0 and highest <= 1)
+    is_worst = (lowest < highest) & ~ties.differ(np.stack([first, np.full_like(first, lowest)], axis=-1))
+    succeeded = is_known & sides(lambda episode: bool(episode.success)).all(axis=0)
+    failed = (is_known & sides(lambda episode: episode.success is False).all(axis=0)) | (is_worst & ~is_stated)
+    differs = is_scored & ~is_tied
+    # Any other reward may be a task's best or a plateau. Only a generation that shows nothing is worth more noise.
+    may_be_plateau = ~succeeded & (not differs.any())
 
     doubt, lead = np.zeros((2, *first.shape))
     if breaks_ties:
         blamed = sides(lambda episode: episode.worst_turns_logprob)
-        has_doubt = is_same & failed & ~is_solved & (abs(blamed[0] - blamed[1]) > _ROUNDING)
+        has_doubt = is_same & failed & (abs(blamed[0] - blamed[1]) > _ROUNDING)
         doubt = np.where(has_doubt, _log_odds(blamed[1]) - _log_odds(blamed[0]), 0.0)
         surer = np.clip(np.subtract(*sides(lambda episode: episode.total_logprob)) / _FULL_LEAD, -1, 1)
         lead = np.where(is_same & succeeded, np.round(surer * _LEVELS) / _LEVELS, 0.0)
     return Slots(
         tasks=sides(lambda episode: episode.task_seed)[0],
-        differs=is_scored & ~is_tied,
-        is_solved=is_solved,
-        is_stuck=is_same & ~is_solved,
+        differs=differs,
+        is_failed=is_tied & failed,
+        is_settled=is_tied & ~failed,
+        is_stuck=is_same & (failed | may_be_plateau),
         parts_at_once=is_scored & np.not_equal(*sides(lambda episode: episode.first_action)),
         doubt=doubt,
         lead=lead,
@@ -89,14 +102,19 @@ def fitness(returns: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(means).any(axis=1, keepdims=True), np.nan, means).ravel()
 
 
-def with_ties_broken(fitness: np.ndarray, slots: Slots) -> np.ndarray:
-    """`fitness` [P], in which a tied pair prefers the member that was less sure of a failure or surer of a success."""
-    gaps = fitness[::2] - fitness[1::2]
-    is_tied, earned = gaps == 0, np.nan_to_num(gaps)
+def against_partner(fitness: np.ndarray) -> np.ndarray:
+    """`fitness` [P] less each pair's mean, which tells only how hard its tasks were."""
+    by_pair = fitness.reshape(-1, 2)
+    return (by_pair - by_pair.mean(axis=1, keepdims=True)).ravel()
+
+
+def with_ties_broken(weights: np.ndarray, fitness: np.ndarray, slots: Slots) -> np.ndarray:
+    """`weights` [P], where a pair of equal `fitness` [P] prefers doubt of a failure, and certainty of a success."""
+    is_tied, earned = fitness[::2] == fitness[1::2], weights[::2] - weights[1::2]
     votes = _votes(is_tied * slots.doubt.sum(axis=1), earned)
-    unsolved = np.count_nonzero(~slots.is_solved)
+    unsolved = np.count_nonzero(slots.is_open)
     unit = np.linalg.norm(earned + votes) / math.sqrt(unsolved) if (earned + votes).any() and unsolved else 1
-    return fitness + np.outer(votes + unit * is_tied * slots.lead.sum(axis=1), [0.5, -0.5]).ravel()
+    return weights + np.outer(votes + unit * is_tied * slots.lead.sum(axis=1), [0.5, -0.5]).ravel()
 
 
 def _votes(doubt: np.ndarray, earned: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How `es.calibrate` chose σ in release 0.1. A stored run or sweep of that release goes on under its own rule."""
+"""How `es.calibrate` chooses σ for one-sided members, which have no pairs to adapt it by, and in release 0.1's runs."""
 
 from collections.abc import Callable
 

@@ -79,7 +79,7 @@ class StepInfo(NamedTuple):
 class StepReport(NamedTuple):
     """What a step tells the loop."""
 
-    episodes: Sequence[Trajectory]  # All that were played for the update, used or not.
+    episodes: Sequence[Trajectory]  # Those on the step's tasks, used for the update or not.
     metrics: Mapping[str, float] = MappingProxyType({})
     history: dict[str, Any] | None = None  # This step's line of history.jsonl.
     probes: Sequence[Trajectory] = ()  # No fair sample of the tasks, such as retries. They count in budgets only.

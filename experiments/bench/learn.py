@@ -90,8 +90,9 @@ def _train(side: _Side, task: Task, config: Config) -> dict[str, Any]:
 
 def _chosen(flag: str, names: str, known: Collection[str]) -> list[str]:
     chosen = list(dict.fromkeys(name.strip() for name in names.split(",")))
-    for name in (name for name in chosen if name not in known):
-        raise UserError(f"--{flag} has no {name!r}.{did_you_mean(name, known)} Choose from {', '.join(known)}.")
+    for name in chosen:
+        if name not in known:
+            raise UserError(f"--{flag} has no {name!r}.{did_you_mean(name, known)} Choose from {', '.join(known)}.")
     return chosen
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from absl import logging
 
+from esopt.config import ESConfig
 from esopt.core import user_code
 from esopt.core.errors import UserError, did_you_mean
 from esopt.experiments.configs import manifest_format
@@ -19,12 +20,13 @@ from esopt.models.config import LoRAConfig
 
 ConfigSource = Config | str | os.PathLike[str]
 EARLIER = {**PLAIN_ES, "es.probed": True}  # What a run did that was stored before these fields existed.
+_WHEN_SHARED = {"es.population": 16, "tasks_per_step": 4}  # One task for all members would teach them only that task.
 
 
 def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
     """A preset, a `.py` file that defines `get_config()`, a run's `config.json`, or a Config, changed by dotted names.
 
-    For example `load_config("quickstart", {"es.population": 32})`. A change of `algorithm` brings that algorithm's
+    For example `load_config("quickstart", {"es.population": 64})`. A change of `algorithm` brings that algorithm's
     defaults, under whatever was chosen before. A name such as `env.args.size` sets one entry of a dictionary.
     """
     overrides = dict(overrides or {})
@@ -53,7 +55,10 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 
 def from_settings(settings: Mapping[str, Any], run: str | None = None) -> Config:
     """A config from a run's stored settings. It runs none of the code that they name."""
-    chosen = {**(EARLIER if "es.rank" in settings else {}), **settings}
+    is_earlier = "es.rank" in settings and "es.shared_tasks" not in settings
+    chosen = {**(EARLIER if is_earlier else {}), **settings}
+    if not chosen.get("es.calibrate"):
+        chosen.pop("es.probed", None)
     return resolve(current_defaults(None), _algorithm(settings, "es"), chosen, run)
 
 
@@ -65,7 +70,7 @@ def choices(config: Config) -> dict[str, Any]:
     """The fields that were set by name, or that differ from the defaults under them, as after `dataclasses.replace`."""
     origin = config._origin
     plain = resolve(defaults_of(config), origin.algorithm, {}, None, origin.is_policy_gradient)
-    defaults = as_dict(plain) | _lora_rates(plain, config.lora)
+    defaults = as_dict(plain) | _lora_rates(plain, config.lora) | _sizes(as_dict(plain), config.es)
     return {name: value for name, value in as_dict(config).items() if name in origin.chosen or value != defaults[name]}
 
 
@@ -98,16 +103,22 @@ def resolve(
     if "env.name" in chosen and str(chosen["env.name"]).lower() != preset.get("env.name"):
         preset = {name: value for name, value in preset.items() if not name.startswith("env.")}
     # Copied, so that a change to a config's dictionary shows as a choice.
-    config = override(Config(), {**copy.deepcopy(defaults.fields | preset), **chosen, "algorithm": algorithm})
-    config = override(
-        config, {name: rate for name, rate in _lora_rates(config, config.lora).items() if name not in chosen}
-    )
+    base = copy.deepcopy(defaults.fields | preset)
+    config = override(Config(), {**base, **chosen, "algorithm": algorithm})
+    following = _lora_rates(config, config.lora) | _sizes(base, config.es)
+    config = override(config, {name: value for name, value in following.items() if name not in chosen})
     return dataclasses.replace(config, _origin=Origin(algorithm, frozenset(chosen), run, defaults, is_policy_gradient))
 
 
 def _lora_rates(defaults: Config, lora: LoRAConfig) -> dict[str, float]:
     rates = {f"{group}.learning_rate": getattr(defaults, group).learning_rate for group in WITH_LORA if lora.rank}
     return {name: float(f"{rate * lora.rate_factor:.12g}") for name, rate in rates.items()}
+
+
+def _sizes(defaults: Mapping[str, Any], es: ESConfig) -> dict[str, int]:
+    """Other defaults for a user who makes all members share the tasks, where each pair would have had one."""
+    is_for_own_task = defaults["tasks_per_step"] == 1 and defaults["es.antithetic"] and not defaults["es.shared_tasks"]
+    return _WHEN_SHARED if is_for_own_task and (es.shared_tasks or not es.antithetic) else {}
 
 
 def is_file(source: str) -> bool:

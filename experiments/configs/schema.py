@@ -83,8 +83,8 @@ class Config(Options):
     steps: int = option(100, "Updates; for ES, generations. Raise it to extend a run.", at_least=0)
     tasks_per_step: int = option(
         1,
-        "Tasks that each member of ES plays in a step. For policy gradients and prompt learners, the step's tasks, 4 "
-        "by default. For SFT, dialogues.",
+        "Tasks that each member of ES plays in a step. For policy gradients and Combee, the step's tasks. It is 4 by "
+        "default for those, for Trace2Skill, and if all members share their tasks. For SFT, dialogues.",
         at_least=1,
     )
     eval_tasks: int | None = option(
@@ -256,8 +256,8 @@ def why_ignored(config: Config, name: str) -> str | None:
         return None if is_taken else "no part of env.mix takes it"
     if group == "es" and is_built_in and not uses_es(config):
         return f"{algorithm}.es is false" if algorithm in _MAY_ADD_ES else f"the algorithm is {algorithm}"
-    if name == "es.probed" and not config.es.calibrate:
-        return "es.calibrate is false"
+    if group == "es" and is_built_in and (reason := config.es.why_ignored(field)):
+        return reason
     if group in ("model", "rollout") and not needs_model(config):
         return "the endpoint does all the work"
     if group.endswith("sampling") and not needs_model(config) and field not in _SENT_TO_ENDPOINTS:

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import esopt
-from esopt import adaptation, pairs, probe
+from esopt import adaptation, noise, pairs, probe
+from esopt.experiments.configs import load
+from esopt.experiments.configs.schema import run_settings
 from esopt.experiments.run import jsonl
 from esopt.rl import seeds, trajectory
 from esopt.rl.algorithm import RunContext, StepInfo
@@ -29,6 +31,7 @@ def compared(*episodes, span=(0, 1)):
 
 
 STATED = {"success": False, "is_success_stated": True}
+STUCK = "is_failed is_stuck"
 HALF, FIFTH = np.log([1 / 2, 1 / 5])
 
 
@@ -43,16 +46,18 @@ def two_turns(*logprobs):
     ("first", "second", "span", "marks", "doubt"),
     [
         (episode(1), episode(0, [2]), (0, 1), "differs parts_at_once", 0),
-        (episode(1), episode(1), (1, 1), "is_solved", 0),
-        (episode(0, logprob=FIFTH), episode(0, logprob=HALF), (0, 0), "is_stuck", np.log(4)),
-        (episode(0, logprob=np.log(0.999)), episode(0, logprob=np.log(0.99)), (0, 0), "is_stuck", -np.log(999 / 99)),
-        (two_turns(FIFTH, HALF), two_turns(HALF, FIFTH), (0, 1), "is_stuck", -np.log(4)),
-        (episode(0, logprob=-1.00001), episode(0), (0, 1), "is_stuck", 0),
-        (episode(0, [1, 2], -3), episode(0, [1, 3]), (0, 1), "", 0),
-        (episode(0, logprob=-3), episode(0), (-1, 0), "is_solved", 0),
-        (episode(0.5, logprob=-3), episode(0.5), (0, 1), "is_stuck", 0),
-        (episode(0.3, logprob=-3), episode(0.3), (0, np.float32(0.3)), "is_solved", 0),
-        (episode(0.5, [1], HALF, **STATED), episode(0.5, [1], FIFTH, **STATED), (0, 0.5), "is_stuck", -np.log(4)),
+        (episode(1), episode(1), (1, 1), "is_settled", 0),
+        (episode(0, logprob=FIFTH), episode(0, logprob=HALF), (0, 0), STUCK, np.log(4)),
+        (episode(0, logprob=np.log(0.999)), episode(0, logprob=np.log(0.99)), (0, 0), STUCK, -np.log(999 / 99)),
+        (two_turns(FIFTH, HALF), two_turns(HALF, FIFTH), (0, 1), STUCK, -np.log(4)),
+        (episode(0, logprob=-1.00001), episode(0), (0, 1), STUCK, 0),
+        (episode(0, [1, 2], -3), episode(0, [1, 3]), (0, 1), "is_failed", 0),
+        (episode(0.5, [1], HALF, **STATED), episode(0.5, [1], FIFTH, **STATED), (0, 0.5), STUCK, -np.log(4)),
+        # With no stated success, 0 and 1 mean nothing on another scale, and only the lowest reward is a failure.
+        (episode(0, logprob=-3), episode(0), (-1, 0), "is_settled is_stuck", 0),
+        (episode(0.1, logprob=-3), episode(0.1), (0, np.float32(0.1)), "is_settled is_stuck", 0),
+        (episode(1, logprob=FIFTH), episode(1, logprob=HALF), (1, 5), STUCK, np.log(4)),
+        (episode(-0.3, logprob=FIFTH), episode(-0.3, logprob=HALF), (np.float32(-0.3), 0), STUCK, np.log(4)),
         (episode(0, [2], error="broken"), episode(0), (0, 1), "", 0),
     ],
 )
@@ -72,7 +77,8 @@ def test_only_a_partner_is_a_baseline_on_a_pairs_own_tasks():
 def test_broken_ties_favour_doubt_and_never_outweigh_the_rewards(unit, stuck, share):
     tied = [episode(0, logprob=-1 - side * (-2.0) ** pair / 1000) for pair in range(stuck) for side in (1, 0)]
     episodes = [episode(unit), episode(0, [2]), *tied]
-    fitness = pairs.with_ties_broken(np.array([each.total_reward for each in episodes]), compared(*episodes))
+    rewards = np.array([each.total_reward for each in episodes])
+    fitness = pairs.with_ties_broken(rewards, rewards, compared(*episodes))
     gaps = fitness[::2] - fitness[1::2]
     assert gaps[0] == unit and np.linalg.norm(gaps[1:]) == pytest.approx(share * unit)
     assert gaps[1:] / gaps[1] == pytest.approx([(-1) ** pair * (pair + 1) for pair in range(stuck)]) and gaps[1] > 0
@@ -81,16 +87,23 @@ def test_broken_ties_favour_doubt_and_never_outweigh_the_rewards(unit, stuck, sh
 @pytest.mark.parametrize(("logprob", "lead"), [(-1.01, 0), (-1.24, -0.5), (-0.1, 1)])
 @pytest.mark.parametrize("unit", [1, 1000])
 def test_a_solved_pair_favours_certainty_and_counts_no_more_than_one_that_differs(logprob, lead, unit):
-    episodes = [episode(unit, success=True), episode(0, [2])]
-    episodes += [episode(unit, logprob=logprob, success=True), episode(unit, success=True)]
+    won = STATED | {"success": True}
+    episodes = [episode(unit, **won), episode(0, [2]), episode(unit, logprob=logprob, **won), episode(unit, **won)]
     slots = compared(*episodes, span=(0, unit))
-    fitness = pairs.with_ties_broken(np.array([each.total_reward for each in episodes]), slots)
+    rewards = np.array([each.total_reward for each in episodes])
+    fitness = pairs.with_ties_broken(rewards, rewards, slots)
     assert fitness[::2] - fitness[1::2] == pytest.approx([unit, lead * unit])
     assert slots.need == (1 + lead**2) / 2
 
 
 def test_failures_that_show_no_way_do_not_lengthen_a_step():
     assert compared(episode(0), episode(0, [2]), episode(1, logprob=-1.25), episode(1)).need == 0.5**2 / 2
+
+
+def test_ties_of_unknown_merit_raise_neither_sigma_nor_the_step_while_some_pair_differs():
+    at_their_best = [episode(1 - task / 100) for task in range(1, 16) for _ in range(2)]
+    slots = compared(*at_their_best, episode(0.9), episode(0, [2]))
+    assert adaptation.sigma_factor(1, slots) == 1 and slots.need == 1 / 16
 
 
 def test_sigma_moves_only_when_the_noise_does_nothing_or_scrambles_all():
@@ -101,6 +114,7 @@ def test_sigma_moves_only_when_the_noise_does_nothing_or_scrambles_all():
         (parted, 1, 2**-0.25),
         (solved, 1, 1),
         (stuck + parted, 3, 3),
+        (stuck + [episode(0, error="broken")] * 2, 1, 2**0.25),
     ]:
         assert adaptation.sigma_factor(factor, compared(*played)) == pytest.approx(expected)
 
@@ -181,22 +195,68 @@ def test_what_adapts_survives_a_resume_and_a_replay_and_retries_count_in_the_bud
     config = adapting(model_folder, Mixed, es__population=16, es__sigma_start=1e-3, es__calibrate=True)
     assert esopt.train(config, tmp_path / "whole")["total/episodes"] == 4 * 16
     train_half(config, tmp_path / "resumed")
-    esopt.train(config, tmp_path / "resumed")
+    esopt.train(tmp_path / "resumed/config.json", tmp_path / "resumed")
     whole, resumed = (jsonl.read(tmp_path / name / "history.jsonl")[1:] for name in ("whole", "resumed"))
     assert whole == resumed and len({row["step_size"] for row in whole}) == 4 and whole[1]["sigma"] > 1e-3
     tiny.assert_identical(runs.exported(tmp_path / "resumed", esopt.replay), runs.exported(tmp_path / "whole"))
     assert runs.metrics(tmp_path / "resumed")[3]["es/retries"] > 0
 
 
-@pytest.mark.parametrize("given", [{"es.sigma_start": 0.06}, {"es.sigma_end": 0.03}, {"es.step_size": 0.03}, {}])
-def test_a_value_that_is_set_is_obeyed_even_if_it_is_the_default(model, given):
-    strategy = esopt.algorithms.es(
-        esopt.load_config("quickstart", {"es.population": 2, "es.trainable": "o_proj"} | given)
-    )
+def stepped(model, episodes, given, steps=1, is_stored=False):
+    """The last report of steps in which each member played one of the `episodes`."""
+    config = esopt.load_config("quickstart", {"es.population": len(episodes), "es.trainable": "o_proj"} | given)
+    strategy = esopt.algorithms.es(load.from_settings(run_settings(config)) if is_stored else config)
     strategy.setup(RunContext(model))
-    state, played = strategy.init(model.weights.load()), [[episode(0, logprob=-2)], [episode(0)]]
-    for step in range(2):
-        state, report = strategy.step(state, StepInfo(step, 2), lambda *_, **__: played)
+    state = strategy.init(model.weights.load())
+    for step in range(steps):
+        state, report = strategy.step(state, StepInfo(step, steps), lambda *_, **__: [[each] for each in episodes])
+    return report
+
+
+@pytest.mark.parametrize("shaping", ["zscore", "centered_rank", f"{runs.ROOT}/examples/sign_es.py:pair_signs"])
+def test_under_any_shaping_neither_ties_nor_the_tasks_own_rewards_outweigh_a_pair_that_differs(model, shaping):
+    def gaps(offset):
+        tied = [episode(offset * pair, logprob=-1 - side * pair, **STATED) for pair in range(1, 8) for side in (1, 0)]
+        weights = stepped(model, [episode(1), episode(0, [2]), *tied], {"es.shaping": shaping}).history["weights"]
+        return np.subtract(weights[::2], weights[1::2])
+
+    assert gaps(0) == pytest.approx(gaps(10)) and np.linalg.norm(gaps(0)[1:]) == pytest.approx(gaps(0)[0])
+
+
+def test_one_sided_members_calibrate_by_a_probe(model):
+    given = {"es.antithetic": False, "es.calibrate": True, "tasks_per_step": 1}
+    report = stepped(model, [episode(0), episode(1)], given)
+    assert len(report.probes) == 6 * 2 and report.metrics["es/sigma"] == 0.06 / 8
+
+
+@pytest.mark.parametrize("given", [{"es.shared_tasks": True}, {"es.antithetic": False}])
+def test_members_that_share_their_tasks_get_several_by_default(given):
+    config = esopt.load_config("quickstart", given)
+    assert (config.es.population, config.tasks_per_step, load.choices(config)) == (16, 4, given)
+    assert esopt.load_config(config, {"tasks_per_step": 1}).tasks_per_step == 1
+
+
+def test_a_configs_es_brings_its_adaptation_to_a_strategy(model):
+    strategy = esopt.evolution_strategy(noise=esopt.load_config("sudoku_small").es, sigma=0.1, step_size=0.1)
+    strategy.setup(RunContext(model))
+    assert strategy.init(model.weights.load()).memory is None
+
+
+def test_only_beside_attention_do_other_tensors_get_less_noise(model):
+    def scale(**fields):
+        return noise.tensor_scales(model.weights, esopt.Noise(**fields))["model.layers.0.mlp.up_proj.weight"]
+
+    assert 4 * scale() == scale(trainable="mlp") == scale(scale="relative")
+
+
+def test_a_constant_sigma_is_not_adapted(model):
+    assert stepped(model, [episode(0)] * 2, {"es.schedule": "constant"}, steps=2).metrics["es/sigma"] == 0.06
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+@pytest.mark.parametrize("given", [{"es.sigma_start": 0.06}, {"es.sigma_end": 0.03}, {"es.step_size": 0.03}, {}])
+def test_a_value_that_is_set_is_obeyed_even_if_it_is_the_default(model, given, is_stored):
+    report = stepped(model, [episode(0, logprob=-2), episode(0)], given, 2, is_stored)
     is_sigma_set = any("sigma" in name for name in given)
     assert report.metrics["es/sigma"] == pytest.approx(0.03 * (1 if is_sigma_set else 2**0.25))
     assert (report.metrics["es/step_size"] == 0.03) == ("es.step_size" in given)

@@ -307,7 +307,7 @@ PRESETS = {
         algorithm="combee",
     ),
     "trace2skill": Preset(
-        "The quickstart's ES, then a skill distilled from its episodes, and the four cells of weights x skill.",
+        "ES on the quickstart's task, then a skill distilled from its episodes, and the four cells of weights x skill.",
         _SHORT_RUN | {"env.name": "running_total"},
         algorithm="trace2skill",
     ),
