@@ -64,6 +64,7 @@ class Trajectory:
     system_prompt: str | None = None
     tools: Tools = ()
     reads: tuple[skill_reads.Read, ...] | None = None  # None where there are no skills.
+    invalid_turns: tuple[int, ...] = ()  # Those whose action the environment refused.
     info: Mapping[str, float] = dataclasses.field(default_factory=dict)  # The last of each number in its `info`s.
     part: str | None = None  # Its environment's name in env.mix.
     row: Any = None  # Of the task's file, until `rollout.grading` has used it.
@@ -136,7 +137,7 @@ class Trajectory:
             first_action=self.first_action,
             actions=self.actions_checksum,
         )
-        no_texts: dict[str, Any] = {"observations": (), "replies": (), "row": None, "tools": ()}
+        no_texts: dict[str, Any] = {"observations": (), "replies": (), "row": None, "tools": (), "invalid_turns": ()}
         return dataclasses.replace(self, **_NO_TOKENS, **no_texts, rewards=_NOTHING, foreign=summary)
 
 

@@ -16,7 +16,7 @@ from esopt.experiments.configs.load import load_config
 from esopt.experiments.run import progress
 from esopt.rl.algorithm import StepInfo
 
-_SIDES = {"grpo": {}, "cope_k0": {"cope.weight": 0.1, "cope.k": 0}, "cope_k3": {"cope.weight": 0.1, "cope.k": 3}}
+_SIDES = {"grpo": {}, "cope_k0": {"cope.weight": 0.01, "cope.k": 0}, "cope_k2": {"cope.weight": 0.01, "cope.k": 2}}
 
 
 def run(repeats: int = 3) -> dict[str, Any]:

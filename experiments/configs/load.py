@@ -19,7 +19,12 @@ from esopt.experiments.configs.schema import GROUP_OF, WITH_LORA, Config, Defaul
 from esopt.models.config import LoRAConfig
 
 ConfigSource = Config | str | os.PathLike[str]
-EARLIER = {**PLAIN_ES, "es.probed": True}  # What a run did that was stored before these fields existed.
+# What a run did that was stored before these fields existed, by a field that it has if it used them.
+_EARLIER_IF: dict[str, dict[str, Any]] = {
+    "es.rank": {**PLAIN_ES, "es.probed": True},
+    "cope.k": {"cope.reduction": "mean", "cope.own_turn": False},
+}
+EARLIER = {name: value for group in _EARLIER_IF.values() for name, value in group.items()}
 _WHEN_SHARED = {"es.population": 16, "tasks_per_step": 4}  # One task for all members would teach them only that task.
 
 
@@ -55,8 +60,10 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
 
 def from_settings(settings: Mapping[str, Any], run: str | None = None) -> Config:
     """A config from a run's stored settings. It runs none of the code that they name."""
-    is_earlier = "es.rank" in settings and "es.shared_tasks" not in settings
-    chosen = {**(EARLIER if is_earlier else {}), **settings}
+    chosen = dict(settings)
+    for used, earlier in _EARLIER_IF.items():
+        if used in settings and next(iter(earlier)) not in settings:
+            chosen = {**earlier, **chosen}
     if not chosen.get("es.calibrate"):
         chosen.pop("es.probed", None)
     return resolve(current_defaults(None), _algorithm(settings, "es"), chosen, run)

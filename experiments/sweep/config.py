@@ -14,8 +14,9 @@ class SweepConfig(Options):
         ("es", "grpo", "ppo"),
         "The methods to compare: algorithms, es_constant (ES with a fixed sigma), FILE.py:Factory, or names in "
         "sweep.variants. Each has its algorithm's defaults, except for the fields that you set. Append add-ons as in "
-        "grpo+cope+snr. Unless you set other values, +cope has weight 0.1, +cope_k0 also has k=0, +skillgate has "
-        "weight 0.2, and +snr has top_p 0.9. An add-on that one method names is off in those that do not name it.",
+        "grpo+cope+snr. Unless you set other values, +cope has weight 0.01 (0.1 with cope.reduction=mean), +cope_k0 "
+        "also has k=0, and +imitation has cope.imitate. +skillgate has weight 0.2, and +snr has top_p 0.9. An add-on "
+        "that one method names is off in those that do not name it.",
     )
     variants: dict[str, Any] = option({}, 'Your own methods, as in {"dense": {"algorithm": "es", "es.rank": 0}}.')
     cells: dict[str, Any] = option({}, 'Overrides for one method at one horizon, as in {"es-15": {"es.rank": 0}}.')

@@ -27,6 +27,7 @@ from esopt.experiments.run.budget import Budget
 from esopt.prompts.learner import PromptLearner
 from esopt.rl.algorithm import Algorithm
 from esopt.rl.envs import registry
+from esopt.rl.policy_gradient.add_ons import COPE_WEIGHT
 
 _METHODS: dict[str, dict[str, Any]] = {
     **{algorithm: {"algorithm": algorithm} for algorithm in GROUP_OF if algorithm != "sft"},
@@ -34,11 +35,13 @@ _METHODS: dict[str, dict[str, Any]] = {
 }
 # What `METHOD+NAME` turns on, unless the user has set that add-on's switch.
 _ADD_ONS: dict[str, dict[str, Any]] = {
-    "cope": {"cope.weight": 0.1},
-    "cope_k0": {"cope.weight": 0.1, "cope.k": 0},
+    "cope": {"cope.weight": COPE_WEIGHT},
+    "cope_k0": {"cope.weight": COPE_WEIGHT, "cope.k": 0},
+    "imitation": {"cope.weight": COPE_WEIGHT, "cope.imitate": True},
     "skillgate": {"skillgate.weight": 0.2},
     "snr": {"snr.top_p": 0.9},
 }
+_WEIGHT_OF_A_MEAN = 0.1  # For CoPE with cope.reduction=mean, which is far smaller than the sum.
 # Fields that all methods must share.
 _SHARED = (*EVALUATION, "budget.", "collapse.", "eval_every", "seed", "small.", "steps", "sweep.")
 _CURVE_POINTS = 8
@@ -153,6 +156,8 @@ def _add_on_settings(config: Config, add_ons: list[str]) -> dict[str, Any]:
     for name in sorted(named & _ADD_ONS.keys()):
         (switch, value), *others = _ADD_ONS[name].items()
         group = switch.partition(".")[0]
+        if group == "cope" and config.cope.reduction == "mean":
+            value = _WEIGHT_OF_A_MEAN
         given = [f"{group}.{field}" for field in getattr(config, group).switches]
         if name in add_ons:
             settings |= dict(others) | ({} if given else {switch: value})

@@ -131,6 +131,13 @@ class Chat:
         return False
 
     @functools.cached_property
+    def takes_two_user_turns(self) -> bool:
+        """Some templates need the roles to alternate."""
+        with contextlib.suppress(UserError):
+            return _BREAK in self._render([_QUESTION, {"role": "user", "content": _BREAK}])
+        return False
+
+    @functools.cached_property
     def _shows_tools(self) -> bool:
         schema = {"name": "a_trial_tool", "description": "?", "parameters": {"type": "object", "properties": {}}}
         text = self._template.render([_QUESTION], self.arguments, [{"type": "function", "function": schema}])

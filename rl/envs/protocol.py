@@ -18,7 +18,8 @@ READS = "esopt/skill_reads"  # A key of a step's info.
 SYSTEM = "esopt/system_prompt"  # A key of the info of `reset`.
 ROW = "esopt/row"  # Another, for `rollout.grading`.
 TOOLS = "esopt/tools"  # Another, for the tools' JSON schemas.
-_OUTCOMES = ("success", "is_success")
+INVALID = "invalid_action"  # A key of a step's info.
+_OUTCOMES = ("success", "is_success", INVALID)
 _DEFAULT_TURNS = 50
 
 
@@ -86,6 +87,7 @@ class Transition(NamedTuple):
     success: bool | None  # None if the environment does not say.
     reads: tuple[Read, ...] | None = None  # None where there are no skills.
     info: tuple[tuple[str, float], ...] = ()
+    is_invalid: bool = False
 
 
 class ProtocolError(Exception):
@@ -122,8 +124,8 @@ def checked_step(env: TextEnv, reply: str) -> Transition:
     if success is not None and success not in (False, True):
         raise ProtocolError(f"returned the success {reprlib.repr(success)}, which is not True or False")
     success = None if success is None else bool(success)
-    numbers = tuple(numbers_in(info).items())
-    return Transition(observation, float(reward), bool(terminated), bool(truncated), success, reads, numbers)
+    details = success, reads, tuple(numbers_in(info).items()), bool(info.get(INVALID))
+    return Transition(observation, float(reward), bool(terminated), bool(truncated), *details)
 
 
 def _checked_observation(observation: Any, is_last: bool) -> Observation:
@@ -139,7 +141,7 @@ def _checked_observation(observation: Any, is_last: bool) -> Observation:
 
 
 def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:
-    """The finite numbers and flags of `info` and of the dictionaries directly in it, apart from the success."""
+    """The finite numbers and flags of `info` and of the dictionaries directly in it, apart from the outcomes."""
     flat = {str(name): value for name, value in info.items() if name not in _OUTCOMES}
     for name, value in info.items():
         if isinstance(value, Mapping):

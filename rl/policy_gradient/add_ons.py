@@ -6,6 +6,7 @@ from esopt.core.errors import UserError
 from esopt.core.options import Options, option
 
 ADD_ONS = ("cope", "skillgate", "snr")  # Their groups of config fields.
+COPE_WEIGHT = 0.01
 _INSTRUCTION = (
     "This time, do not reason. List the action that you would take now and those that would come after it, "
     "{count} at most, each on its own line."
@@ -15,9 +16,26 @@ _SCORES = ("reward_std", "reward_mean", "entropy_mean", "entropy_std", "length")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CoPEConfig(Options):
-    weight: float = option(0.0, "Weight of CoPE's prediction loss; 0 is off. Try 0.1.", at_least=0)
-    k: int = option(3, "Actions to predict after the current one.", at_least=0)
-    instruction: str = option(_INSTRUCTION, "Asks for the prediction after a text observation. {count} is k + 1.")
+    weight: float = option(0.0, f"Weight of CoPE's forecast loss; 0 is off. The paper has {COPE_WEIGHT}.", at_least=0)
+    k: int = option(2, "Actions to predict after the current one.", at_least=0)
+    reduction: str = option(
+        "sum",
+        "sum adds up a success's turns and their target tokens, as the paper does. mean averages both, so that the "
+        "loss does not grow with length, and needs a larger weight.",
+        choices=("sum", "mean"),
+    )
+    instruction: str = option(_INSTRUCTION, "Asks for the forecast after a text observation. {count} is k + 1.")
+    own_turn: bool = option(
+        True,
+        "The instruction is a user message of its own. If false, or if the chat template needs roles to alternate, it "
+        "ends the observation.",
+    )
+    skip_invalid: bool = option(
+        False, 'Forecasts look past the turns for which a text environment returned info["invalid_action"].'
+    )
+    imitate: bool = option(
+        False, "The paper's ablation: in place of forecasts, train on the successes' replies as they were written."
+    )
 
     @property
     def switches(self) -> list[str]:

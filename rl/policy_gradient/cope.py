@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,31 +16,35 @@ import jax.numpy as jnp
 import numpy as np
 from absl import logging
 
+from esopt.core.errors import UserError
 from esopt.distributed import mesh, multihost
 from esopt.models import logprobs
 from esopt.models.architecture import Architecture
 from esopt.models.decoder import PAD, Params
 from esopt.models.hf.chat import Chat
-from esopt.models.hf.messages import with_text
+from esopt.models.hf.messages import Observation, as_messages, with_text
 from esopt.rl.algorithm import RunContext
 from esopt.rl.policy_gradient import packing
-from esopt.rl.policy_gradient.add_ons import CoPEConfig
+from esopt.rl.policy_gradient.add_ons import COPE_WEIGHT, CoPEConfig
 from esopt.rl.policy_gradient.batch import AddOn, SupervisedLoss, TrainBatch
 from esopt.rl.rollout import reply_format
 from esopt.rl.trajectory import Trajectory, Turn, split_turns
 
 _TOKENS, _TAGS = "model.embed_tokens.weight", "model.embed_tags.weight"
+_NEXT = "And after that?"  # Between two tool calls of a forecast.
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class CoPE(CoPEConfig, AddOn):
     """Adds a loss for predicting the next actions of successful episodes. Its fields are `cope.*` of a config.
 
-    The loss is cross-entropy, averaged over target tokens, then turns, successes and groups. It shares the policy's
-    optimiser step, and uses all groups, even tied or dropped ones, except during PPO's warm-up.
+    The loss is cross-entropy, summed over target tokens and turns, and averaged over successes and then groups. It
+    shares the policy's optimiser step, and uses all groups, even tied or dropped ones, except during PPO's warm-up.
 
     In text, `cope.instruction` follows the observation, and the targets are the actions, one to a line, and the end
-    token. An action is the content of the `<answer>` tags, or else the reply after any `</think>`. On the device it is
-    one token, and the instruction is a fixed random vector that is added to the inputs.
+    token. With tools, each action is a reply of its own, or the policy would learn to chain its calls. An action is
+    the content of the `<answer>` tags, or else the reply after any `</think>`. On the device it is one token, and the
+    instruction is a fixed random vector that is added to the inputs.
 
     If episodes succeed independently with probability p, a group of G has a signal with probability 1 - (1 - p)^G;
     see `cope/successes_per_task` and `cope/groups_without_signal`.
@@ -50,9 +54,12 @@ class CoPE(CoPEConfig, AddOn):
     """
 
     name = "cope"
+    weight: float = dataclasses.field(default=COPE_WEIGHT, metadata=CoPEConfig.__dataclass_fields__["weight"].metadata)
 
     def edit(self, batch: TrainBatch, run: RunContext) -> TrainBatch:
         """Uses every group that was played, since a group of only successes is tied but still has targets."""
+        if self.skip_invalid and run.is_on_device:
+            raise UserError("A device environment does not mark invalid actions. Unset cope.skip_invalid.")
         architecture, chat = run.model.architecture, None if run.is_on_device else run.model.chat
         examples = [forecast_examples(group, self, chat, architecture.tags) for group in batch.played]
         if architecture.delta_net:
@@ -75,8 +82,10 @@ class CoPE(CoPEConfig, AddOn):
 
 class Branch(NamedTuple):
     fork: int  # How many tokens of the history it sees.
-    tokens: np.ndarray  # [., C], whose last ones each predict a target.
+    tokens: np.ndarray  # [., C]
     targets: Sequence[int]
+    sources: Sequence[int]  # For each target, which of the `tokens` predicts it.
+    weight: float = 1.0  # Of each target.
 
 
 class ForecastExample(NamedTuple):
@@ -84,7 +93,6 @@ class ForecastExample(NamedTuple):
 
     history: np.ndarray  # [U, C]
     branches: list[Branch]
-    weight: float  # Of each branch's mean over its targets.
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -100,24 +108,34 @@ def forecast_examples(
     successes = [episode for episode in group if episode.success and not episode.error and not episode.foreign]
     alike = collections.defaultdict(list)  # A policy that has learnt a task repeats itself.
     for episode in successes:
-        alike[episode.tokens.tobytes(), episode.tags.tobytes()].append(episode)
+        alike[episode.tokens.tobytes(), episode.tags.tobytes(), episode.invalid_turns].append(episode)
     examples = []
     for episode, *copies in alike.values():
         turns = split_turns(episode)
-        branches = _text_branches(episode, turns, config, chat) if chat else _device_branches(turns, config.k, tag)
-        by_context = collections.defaultdict(list)
+        if config.imitate:
+            branches: Iterable[Branch | None] = map(_own_reply, turns)
+        else:
+            branches = _text_branches(episode, turns, config, chat) if chat else _device_branches(turns, config.k, tag)
+        by_context, share = collections.defaultdict(list), (1 + len(copies)) / len(successes)
         for turn, branch in zip(turns, branches, strict=True):
-            by_context[turn.start].append((turn, branch))
+            if branch:
+                count = len(turns) * len(branch.targets) if config.reduction == "mean" else 1
+                by_context[turn.start].append((turn, branch._replace(weight=share / count)))
         for pairs in by_context.values():
             history = pairs[-1][0].context[: max(branch.fork for _, branch in pairs)]
-            weight = (1 + len(copies)) / len(successes) / len(turns)
-            examples.append(ForecastExample(history, [branch for _, branch in pairs], weight))
+            examples.append(ForecastExample(history, [branch for _, branch in pairs]))
     return examples
 
 
 def unbranched(example: ForecastExample) -> list[ForecastExample]:
     """A history for each branch, since a recurrent model cannot go back to a fork."""
-    return [ForecastExample(example.history[: branch.fork], [branch], example.weight) for branch in example.branches]
+    return [ForecastExample(example.history[: branch.fork], [branch]) for branch in example.branches]
+
+
+def _own_reply(turn: Turn) -> Branch:
+    tokens = np.full((len(turn.reply), turn.context.shape[1]), PAD)
+    tokens[0], tokens[1:, 0] = turn.context[-1], turn.reply[:-1]
+    return Branch(len(turn.context) - 1, tokens, turn.reply, range(len(tokens)))
 
 
 def _device_branches(turns: Sequence[Turn], k: int, tag: int) -> Iterator[Branch]:
@@ -127,15 +145,26 @@ def _device_branches(turns: Sequence[Turn], k: int, tag: int) -> Iterator[Branch
         targets = actions[index : index + k + 1]
         tokens = np.full((len(targets), turn.context.shape[1] + 1), PAD)
         tokens[0, :-1], tokens[1:, 0], tokens[:, -1] = turn.context[-1], targets[:-1], tag
-        yield Branch(len(turn.context) - 1, tokens, targets)
+        yield Branch(len(turn.context) - 1, tokens, targets, range(len(targets)))
 
 
-def _text_branches(episode: Trajectory, turns: Sequence[Turn], config: CoPEConfig, chat: Chat) -> Iterator[Branch]:
-    """Each turn's prompt with the instruction added to its observation, followed by the actions as one reply."""
+def _text_branches(
+    episode: Trajectory, turns: Sequence[Turn], config: CoPEConfig, chat: Chat
+) -> Iterator[Branch | None]:
+    """Each turn's prompt with the instruction after its observation, and then the actions. None if none is left."""
     instruction = config.instruction.replace("{count}", str(config.k + 1))
     actions = [reply_format.action(reply) for reply in episode.replies]
+    skipped = episode.invalid_turns if config.skip_invalid else ()
     for index, turn in enumerate(turns):
-        context, asked = turn.context[:, 0].tolist(), with_text(episode.observations[index], after=instruction)
+        ahead = [actions[later] for later in range(index, len(actions)) if later not in skipped][: config.k + 1]
+        if not ahead:
+            yield None
+            continue
+        context, observation = turn.context[:, 0].tolist(), episode.observations[index]
+        if config.own_turn and chat.takes_two_user_turns:
+            asked: Observation = (*as_messages(observation), {"role": "user", "content": instruction})
+        else:
+            asked = with_text(observation, after=instruction)
         if index and turns[index - 1].start == turn.start:
             earlier = context[: len(turns[index - 1].context) + len(turns[index - 1].reply)]
             prompt = earlier + chat.continuation(earlier[-1], asked, episode.system_prompt, "")
@@ -143,8 +172,12 @@ def _text_branches(episode: Trajectory, turns: Sequence[Turn], config: CoPEConfi
             prompt = chat.opening(asked, episode.system_prompt, "", episode.tools)
         shared = min(len(context), len(prompt) - 1)
         fork = int(np.cumprod(np.equal(context[:shared], prompt[:shared])).sum())
-        targets = chat.whole_reply("\n".join(filter(None, actions[index : index + config.k + 1])))
-        yield Branch(fork, np.array(prompt[fork:] + targets[:-1])[:, None], targets)
+        tokens, sources = prompt[fork:], list[int]()
+        for reply in map(chat.whole_reply, ahead if episode.tools else ["\n".join(filter(None, ahead))]):
+            tokens += chat.continuation(tokens[-1], _NEXT, episode.system_prompt, "") if sources else []
+            sources += range(len(tokens) - 1, len(tokens) - 1 + len(reply))
+            tokens += reply
+        yield Branch(fork, np.array(tokens[:-1])[:, None], [tokens[source + 1] for source in sources], sources)
 
 
 def micro_batches(
@@ -178,10 +211,9 @@ def _fill(
         for branch in row.branches:
             length, wanted = len(branch.tokens), len(branch.targets)
             span, its_targets = (index, 0, slice(end, end + length)), (index, 0, slice(scored, scored + wanted))
-            end, scored = end + length, scored + wanted
             rest[span], forks[span][:, 0], forks[span][:, 1] = branch.tokens, branch.fork, range(length)
-            sources[its_targets], ids[its_targets] = range(end - wanted, end), branch.targets
-            weights[its_targets] = row.weight / wanted
+            sources[its_targets], ids[its_targets] = np.add(end, branch.sources), branch.targets
+            weights[its_targets], end, scored = branch.weight, end + length, scored + wanted
     return logprobs.Sequences(prefix, rest, sources, ids, sources, forks), weights  # type: ignore[arg-type]
 
 

@@ -48,6 +48,7 @@ class Episode:
         self._tokens: list[tuple[int, float, bool, int, int]] = []  # id, logprob, is action, turn, position
         self._rewards: list[float] = []
         self._reads: tuple[Read, ...] | None = None
+        self._invalid_turns: list[int] = []
         self._last_reply = range(0)  # Among the action tokens.
         self._cut_replies = 0
         self._out_of_context = False
@@ -83,6 +84,8 @@ class Episode:
 
     def advance(self, transition: Transition) -> None:
         self.observations.append(transition.observation)
+        if transition.is_invalid:
+            self._invalid_turns.append(self.turn)
         self._rewards.append(transition.reward)
         self._success = transition.success
         self._info.update(transition.info)
@@ -154,6 +157,7 @@ class Episode:
             system_prompt=self.system_prompt,
             tools=self.tools,
             reads=self._reads,
+            invalid_turns=tuple(self._invalid_turns),
             info=self._info,
             row=self._row,
         )

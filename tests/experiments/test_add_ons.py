@@ -57,8 +57,8 @@ def test_a_method_gets_the_add_ons_that_it_names():
         configs = [cell.config({}) for cell in cells]
         return [(config.cope.weight, config.cope.k, config.snr.top_p, config.snr.top_k) for config in configs]
 
-    assert settings() == [(0, 3, 1, 0), (0, 3, 1, 0), (0.1, 0, 1, 0), (0.1, 3, 0.9, 0)]
-    assert settings(**{"cope.weight": 2, "snr.top_k": 4}) == [(0, 3, 1, 0), (0, 3, 1, 0), (2, 0, 1, 0), (2, 3, 1, 4)]
+    assert settings() == [(0, 2, 1, 0), (0, 2, 1, 0), (0.01, 0, 1, 0), (0.01, 2, 0.9, 0)]
+    assert settings(**{"cope.weight": 2, "snr.top_k": 4}) == [(0, 2, 1, 0), (0, 2, 1, 0), (2, 0, 1, 0), (2, 2, 1, 4)]
     with pytest.raises(esopt.UserError, match=r"any of \+cope"):
         settings(**{"sweep.methods": "grpo+coop"})
 

@@ -223,12 +223,12 @@ def test_packing_scores_each_action_once_after_the_tokens_that_it_was_sampled_af
 @given(TURNS, CONTEXTS, st.integers(0, 3))
 def test_no_prediction_of_cope_sees_the_reply_that_it_predicts(model, turns, context, k):
     episode = played(model, turns, context)
-    forecast_examples = cope.forecast_examples([episode], CoPEConfig(weight=1, k=k), model.chat, 0)
+    forecast_examples = cope.forecast_examples([episode], CoPEConfig(weight=1, k=k, reduction="mean"), model.chat, 0)
     branches = [(preview, branch) for preview in forecast_examples for branch in preview.branches]
     for (preview, branch), turn in zip(branches, trajectory.split_turns(episode), strict=True):
         assert branch.fork <= len(turn.context)
         assert np.array_equal(preview.history[: branch.fork], turn.context[: branch.fork])
-    assert math.isclose(sum(preview.weight for preview, _ in branches), 1)
+    assert math.isclose(sum(branch.weight * len(branch.targets) for _, branch in branches), 1)
 
 
 READS = st.lists(st.tuples(st.sampled_from(["oracle", "misleading"]), st.integers(1, 2)), max_size=3)

@@ -12,6 +12,8 @@ from esopt.experiments import evaluate
 from esopt.experiments.configs import pinning
 from esopt.experiments.configs.schema import as_dict, as_json
 from esopt.experiments.run import jsonl
+from esopt.experiments.sweep import plan, runner
+from esopt.experiments.sweep.store import Store
 from tests.stored import making
 from tests.support import runs, tiny
 
@@ -92,6 +94,18 @@ def test_the_config_of_a_run_that_probed_for_sigma_keeps_that_rule_and_pays_for_
     steps = jsonl.read(stored / workdir / "history.jsonl")[1:]
     factor = steps[0]["sigma"] / 0.5
     assert factor in probe.FACTORS and factor != 1 and steps[-1]["step_size"] == pytest.approx(0.03 * factor)
+
+
+def test_a_run_and_a_sweep_with_cope_keep_their_loss(stored):
+    path, earlier = stored / "grpo/config.json", {"cope.k": 3, "cope.reduction": "mean", "cope.own_turn": False}
+    manifest = json.loads(path.read_text())
+    manifest["config"] |= {"cope.weight": 0.1, "cope.k": 3}
+    path.write_text(json.dumps(manifest))
+    assert as_dict(esopt.load_config(path)).items() >= earlier.items()
+    esopt.train(same_command("grpo", **{"cope.weight": 0.1}), "grpo")
+    assert json.loads(path.read_text())["config"].items() >= earlier.items()
+    config = runner._resumed(same_command("sweep", steps=8, **{"sweep.methods": "es,grpo+cope"}), Store("sweep"))
+    assert plan.cells(config)[1].settings.items() >= (earlier | {"cope.weight": 0.1}).items()
 
 
 def test_a_run_that_adapts_opens_and_resumes_with_the_tasks_that_were_waiting(tmp_path, monkeypatch):

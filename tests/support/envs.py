@@ -37,6 +37,20 @@ class Constant(Letters):
         return "", 0.1, True, False, {"success": True}
 
 
+class Planning:
+    """Four turns, which succeed if the last reply begins in ASCII."""
+
+    system_prompt = "S"
+
+    def reset(self, *, seed):
+        self.left = 4
+        return str(seed % 10), {}
+
+    def step(self, reply):
+        self.left -= 1
+        return "?", float(not self.left and reply[:1].isascii()), not self.left, False, {}
+
+
 class OftenTied(Letters):
     def step(self, reply):
         observation, reward, *rest = super().step(reply)

@@ -66,7 +66,8 @@ class ScienceWorld:
         command = reply_format.action(reply).removeprefix(self.reply_prefix).strip().removesuffix(".")
         view, _, is_over, info = self._world.step(command)
         before, self._score = self._score, max(info["score"], 0)
-        return view, (self._score - before) / 100, is_over, False, {"success": self._score == 100}
+        outcome = {"success": self._score == 100, "invalid_action": view.startswith("No known action")}
+        return view, (self._score - before) / 100, is_over, False, outcome
 
     def close(self) -> None:
         self._world.close()

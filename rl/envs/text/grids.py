@@ -80,4 +80,4 @@ class GridGame(abc.ABC):
                 reward, done, success = self.move(MOVES[name])
                 total += reward
         note = "" if understood else "Only Up, Down, Left and Right inside <answer> </answer> count.\n"
-        return note + self.view(), total, done, False, {"success": success}
+        return note + self.view(), total, done, False, {"success": success, "invalid_action": not MOVES.keys() & names}

@@ -95,11 +95,12 @@ class Sudoku:
         return self._prompt(feedback=None), {}
 
     def step(self, reply: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        feedback = self._play(parse_move(reply))
+        blanks, feedback = self.board.count(0), self._play(parse_move(reply))
         self._turns += 1
         full, solved = all(self.board), sudoku_grids.is_solved(self.board)
         out_of_turns = not full and self._turns >= sudoku_grids.MOVES_PER_BLANK * self.puzzle.count(0)
-        return self._prompt(feedback), float(solved), full, out_of_turns, {"success": solved}
+        info = {"success": solved, "invalid_action": self.board.count(0) == blanks}
+        return self._prompt(feedback), float(solved), full, out_of_turns, info
 
     def _play(self, move: Move | None) -> str:
         if move is None:

@@ -11,7 +11,7 @@ import pytest
 from esopt.rl.policy_gradient import cope, packing, update
 from tests.support import tiny
 from tests.support.runs import ENVS
-from tests.support.stepping import ASCENT, Stepper, assert_moved_against, slow_gradient, z_scores
+from tests.support.stepping import ASCENT, Stepper, assert_moved_against, plain_pass, slow_gradient, z_scores
 
 PLAIN = ASCENT | {"kl_weight": 0.0, "reduction": "token_mean"}
 
@@ -52,12 +52,46 @@ def selector_weights(episodes):
     return gains / np.maximum(lengths, 1) / np.count_nonzero(gains)
 
 
+def test_the_loss_and_the_step_are_equation_5_of_the_paper(make):
+    """Each forecast is a sequence of its own here, made without any of CoPE's code."""
+    changes = {"env__name": f"{ENVS}:Planning", "cope__weight": 0.01, "cope__instruction": "!"}
+    stepper = make("grpo", settings=PLAIN, sampling__max_new_tokens=1, **changes)
+    report, chat = stepper.step(), stepper.model.chat
+    groups = [report.episodes[first : first + 3] for first in range(0, 12, 3)]
+    assert len({sum(episode.success for episode in group) for group in groups}) > 1
+    opening = chat._encode("<|im_start|>assistant\n")
+    asking = chat._encode("<|im_start|>user\n!<|im_end|>\n") + opening
+
+    def forecast_loss(params, episode, turn):
+        history = episode.tokens[: np.flatnonzero(episode.action_mask)[turn] - len(opening)].tolist()
+        actions = [reply.strip() for reply in episode.replies[turn : turn + 3] if reply.strip()]
+        targets = chat.whole_reply("\n".join(actions))
+        tokens = np.array(history + asking + targets)
+        logprobs, _ = plain_pass(stepper.model.architecture, params, np.pad(tokens, (0, 128 - len(tokens))))
+        return -logprobs[len(tokens) - 1 - len(targets) : len(tokens) - 1].sum()
+
+    def equation_5(params):
+        by_group = [
+            sum(forecast_loss(params, episode, turn) for episode in group if episode.success for turn in range(4))
+            / max(1, sum(episode.success for episode in group))
+            for group in groups
+        ]
+        return sum(by_group) / len(groups)
+
+    loss, forecast = jax.value_and_grad(equation_5)(stepper.model.weights.load())
+    scores = z_scores(report.episodes)
+    grpo = slow_gradient(stepper, report.episodes, lambda index, logprobs, _: -scores[index] * logprobs.sum() / 48)
+    assert report.metrics["cope/loss"] == pytest.approx(float(loss), rel=1e-5)
+    assert_moved_against(stepper, {name: grpo[name] + 0.01 * forecast[name] for name in grpo})
+
+
 def test_all_three_together_are_the_slow_gradient(make):
     stepper = make(
         "grpo",
         settings=PLAIN | {"entropy_weight": 0.1},
         env__name=f"{ENVS}:Reading",
         cope__weight=0.3,
+        cope__reduction="mean",
         cope__instruction="!",
         skillgate__weight=0.5,
         snr__top_k=3,

@@ -1,10 +1,13 @@
+import copy
 import dataclasses
+import itertools
 import types
 
 import jax
 import numpy as np
 import pytest
 
+from esopt.core.errors import UserError
 from esopt.models import small
 from esopt.models.architecture import read_architecture
 from esopt.models.config import SmallConfig
@@ -21,15 +24,16 @@ target_losses = jax.jit(cope.target_losses, static_argnums=(0, 3))
 class Scripted:
     system_prompt, reply_prefix = "S", "<think>"
 
-    def __init__(self, observations="vwxyz", context="dialogue"):
-        self.observations, self.context = observations, context
+    def __init__(self, observations="vwxyz", context="dialogue", invalid=""):
+        self.observations, self.context, self.invalid = observations, context, invalid
 
     def reset(self, seed):
         self.left = [*self.observations, ""]
         return self.left.pop(0), {}
 
     def step(self, reply):
-        return self.left.pop(0), 1, not self.left, False, {"success": True}
+        info = {"success": True, "invalid_action": any(action in reply for action in self.invalid)}
+        return self.left.pop(0), 1, not self.left, False, info
 
 
 def text_episode(chat, **arguments):
@@ -42,7 +46,8 @@ def device_episode(observations, actions=(1, 2, 3, 4, 5), success=True):
     tokens, tags = tagged.reshape(-1, 2).T
     places = np.arange(len(tokens))
     parts = {"tokens": tokens, "tags": tags[:, None], "positions": places, "turns": places // 3}
-    return types.SimpleNamespace(**parts, action_mask=places % 3 == 2, success=success, error=None, foreign=None)
+    plain = {"error": None, "foreign": None, "invalid_turns": ()}
+    return types.SimpleNamespace(**parts, **plain, action_mask=places % 3 == 2, success=success)
 
 
 def losses(architecture, params, rows):
@@ -75,25 +80,81 @@ def test_a_reply_that_never_stops_reasoning_is_no_target(model):
     assert [model.chat.decode(branch.targets) for branch in row.branches] == ["Up", "Up"]
 
 
-@pytest.mark.parametrize(("name", "context"), [("model", "dialogue"), ("model", "fresh"), ("hybrid", "dialogue")])
-def test_text_branches_equal_a_prompt_of_their_own_for_each_turn(request, name, context):
+@pytest.mark.parametrize(
+    ("name", "context", "config"),
+    [
+        ("model", "dialogue", K2),
+        ("model", "fresh", K2),
+        ("hybrid", "dialogue", K2),
+        ("model", "dialogue", dataclasses.replace(K2, own_turn=False, reduction="mean")),
+    ],
+)
+def test_text_branches_equal_a_prompt_of_their_own_for_each_turn(request, name, context, config):
     model = request.getfixturevalue(name)
-    rows = cope.forecast_examples([text_episode(model.chat, context=context)], K2, model.chat, 0)
+    asking = "<|im_end|>\n<|im_start|>user\nNext 3?" if config.own_turn else "\n\nNext 3?"
+    rows = cope.forecast_examples([text_episode(model.chat, context=context)], config, model.chat, 0)
     rows = cope.unbranched(*rows) if name == "hybrid" else rows
     actual, total = losses(model.architecture, model.weights.load(), rows)
     history, slow = "<|im_start|>system\nS<|im_end|>\n", []
     for turn, observation in enumerate("vwxyz"):
-        prompt = f"{history}<|im_start|>user\n{observation}\n\nNext 3?<|im_end|>\n<|im_start|>assistant\n"
+        prompt = f"{history}<|im_start|>user\n{observation}{asking}<|im_end|>\n<|im_start|>assistant\n"
         targets = model.chat.whole_reply("\n".join("12345"[turn : turn + 3]))
         tokens = model.chat._encode(prompt) + targets[:-1]
         if context == "dialogue":  # The sampled replies spell "er" as two tokens.
-            history = (
-                prompt.replace("\n\nNext 3?", "") + f"<think>hm</think><answe\0r>{turn + 1}</answe\0r><|im_end|>\n"
-            )
+            history = prompt.replace(asking, "") + f"<think>hm</think><answe\0r>{turn + 1}</answe\0r><|im_end|>\n"
             tokens = [token for token in tokens if token not in model.chat._encode("\0")]
         slow.append(slow_losses(model.architecture, model.weights, tokens, targets))
         np.testing.assert_allclose(actual[turn], slow[-1], atol=1e-4)
-    assert total == pytest.approx(np.mean([turn_losses.mean() for turn_losses in slow]), abs=1e-4)
+    reduce = getattr(np, config.reduction)
+    assert total == pytest.approx(reduce([reduce(turn_losses) for turn_losses in slow]), rel=1e-5)
+
+
+def test_a_template_whose_roles_must_alternate_gets_the_instruction_in_the_observation(model):
+    chat = copy.copy(model.chat)
+
+    def render(dialogue, *rest):
+        if any(one["role"] == other["role"] for one, other in itertools.pairwise(dialogue)):
+            raise UserError("Roles must alternate.")
+        return model.chat._template.render(dialogue, *rest)
+
+    vars(chat).pop("takes_two_user_turns", None)
+    chat._template = types.SimpleNamespace(render=render)
+    (row,) = cope.forecast_examples([text_episode(chat)], K2, chat, 0)
+    assert chat.decode(row.branches[0].tokens[:, 0], keep_control=True).startswith("\n\nNext 3?<|im_end|>")
+
+
+def test_forecasts_can_look_past_invalid_actions(model):
+    episode = text_episode(model.chat, invalid="25")
+
+    def forecasts(skip_invalid):
+        (row,) = cope.forecast_examples([episode], dataclasses.replace(K2, skip_invalid=skip_invalid), model.chat, 0)
+        return [model.chat.decode(branch.targets).replace("\n", "") for branch in row.branches]
+
+    assert episode.invalid_turns == (1, 4) and not episode.info
+    assert forecasts(False) == ["123", "234", "345", "45", "5"]
+    assert forecasts(True) == ["134", "34", "34", "4"]
+
+
+def test_with_tools_each_action_is_a_reply_of_its_own_and_only_replies_are_scored(model):
+    episode = dataclasses.replace(text_episode(model.chat), tools=({"function": {"name": "f"}},))
+    (row,) = cope.forecast_examples([episode], dataclasses.replace(K2, k=1), model.chat, 0)
+    branch, chat, actual = row.branches[1], model.chat, losses(model.architecture, model.weights.load(), [row])[0][1]
+    assert chat.decode(branch.targets, keep_control=True) == "2<|im_end|>3<|im_end|>"
+    between = "<|im_end|>\n<|im_start|>user\nAnd after that?<|im_end|>\n<|im_start|>assistant\n"
+    assert chat.decode(branch.tokens[:, 0], keep_control=True).endswith(f"assistant\n2{between}3")
+    tokens = [*row.history[: branch.fork, 0], *branch.tokens[:, 0]]
+    first = tokens[: -len(chat._encode(f"{between}3"))]
+    slow = [slow_losses(model.architecture, model.weights, first, chat.whole_reply("2"))]
+    slow.append(slow_losses(model.architecture, model.weights, tokens, chat.whole_reply("3")))
+    np.testing.assert_allclose(actual, np.concatenate(slow), atol=1e-4)
+
+
+def test_imitation_scores_the_replies_as_they_were_written(model):
+    episode = text_episode(model.chat)
+    rows = cope.forecast_examples([episode], dataclasses.replace(K2, imitate=True), model.chat, 0)
+    slow = slow_losses(model.architecture, model.weights, episode.tokens[:-1], episode.tokens[1:])
+    total = losses(model.architecture, model.weights.load(), rows)[1]
+    assert total == pytest.approx(slow[episode.action_mask[1:]].sum(), rel=1e-5)
 
 
 def test_device_branches_equal_a_sequence_of_their_own_for_each_turn():
