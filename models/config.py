@@ -79,7 +79,9 @@ class MeshConfig(Options):
 class SmallConfig(Options):
     layers: int = option(2, "Blocks of the small policy.", at_least=1)
     width: int = option(48, "Width of the small policy.", at_least=2)
-    heads: int = option(3, "Attention heads of the small policy. They share keys and values.", at_least=1)
+    heads: int = option(
+        3, "Attention heads, which share keys and values. 0 makes an MLP that sees only the last token.", at_least=0
+    )
     rope_theta: float = option(
         1e4, "Base of the rotary positions. A huge base nearly ignores order.", above=1, at_most=1e36
     )
@@ -102,7 +104,7 @@ class SmallConfig(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.width % (2 * self.heads):
+        if self.heads and self.width % (2 * self.heads):
             raise UserError(f"width must be a multiple of {2 * self.heads}, twice small.heads; not {self.width}.")
 
     @property

@@ -69,6 +69,8 @@ class Block(nn.Module):
     def __call__(self, x: jax.Array, positions: Positions, state: Any) -> tuple[jax.Array, Any]:
         arch = self.architecture
         norm = functools.partial(RMSNorm, arch.norm_eps, arch.zero_centred_norms)
+        if not arch.heads:  # A small policy without memory.
+            return sharding.by_rows(x + MLP(arch, name="mlp")(norm(name="post_attention_layernorm")(x))), state
         if isinstance(state, delta_net.Memory):
             mix: nn.Module = delta_net.DeltaNet(arch, name="linear_attn")
         else:

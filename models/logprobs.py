@@ -53,9 +53,13 @@ class Scores(NamedTuple):
 
 def hidden_states(architecture: Architecture, params: Params, sequences: Sequences, remat: bool) -> jax.Array:
     """[P, B, A, D], from which the targets were predicted. A prefix is computed once for its B rows."""
-    x = training_pass.run_blocks(architecture, params, sequences.prefix, sequences.rest, sequences.forks, remat)
-    sources = jnp.take_along_axis(x, sequences.sources[..., None], axis=2)
-    return decoder.final_norm(architecture, Weights(params), sources)
+    at_sources = functools.partial(jnp.take_along_axis, indices=sequences.sources[..., None], axis=2)
+    run_blocks = functools.partial(training_pass.run_blocks, architecture, params, sequences.prefix, remat=remat)
+    if architecture.heads:
+        x = at_sources(run_blocks(sequences.rest, sequences.forks))
+    else:  # Without attention, no other token reaches a target.
+        x = run_blocks(at_sources(sequences.rest), None)
+    return decoder.final_norm(architecture, Weights(params), x)
 
 
 def score(

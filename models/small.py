@@ -22,7 +22,7 @@ def describe(config: SmallConfig, vocab_size: int, tags: int) -> dict[str, Any]:
         "intermediate_size": 3 * config.width // 2,
         "num_hidden_layers": config.layers,
         "num_attention_heads": config.heads,
-        "num_key_value_heads": 1,
+        **({"num_key_value_heads": 1} if config.heads else {"head_dim": 2}),
         "max_position_embeddings": 2**20,
         "rope_theta": config.rope_theta,
         "tie_word_embeddings": False,

@@ -207,6 +207,9 @@ def slow_logits(arch, params, tokens, tags=()):
         x[place] += sum(params["model.embed_tags.weight"][:, tag] for tag in token_tags if tag >= 0)
     for index, view in enumerate(arch.layer_views):
         layer = f"model.layers.{index}"
+        if not arch.heads:
+            x = x + mlp(norm(x, f"{layer}.post_attention_layernorm"), f"{layer}.mlp")
+            continue
         normed, recurrent = norm(x, f"{layer}.input_layernorm"), f"{layer}.linear_attn"
         mixed = delta_net(normed, recurrent) if f"{recurrent}.A_log" in params else attention(normed, layer, view)
         if arch.sandwich_norms:

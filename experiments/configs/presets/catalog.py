@@ -120,6 +120,29 @@ _LOCK = {
     "sweep.variance_batches": 200,
 }
 
+_LOCK_MLP = {
+    **_SMALL,
+    "steps": 64,
+    "tasks_per_step": 1,
+    "eval_tasks": 1024,
+    "eval_every": 1,
+    "budget.target_reward": 0.9,
+    "env.name": "lock",
+    "env.args": {"skills": 1, "distinct": True},
+    "env.eval_args": {"horizon": 0},  # Filler cannot change the expected reward of a policy without memory.
+    **each(("sampling", "eval_sampling"), temperature=1.0),
+    "small.width": 16,
+    "small.heads": 0,
+    "rollout.chunk_size": 1024,
+    **each(("es",), population=64, shared_tasks=False, retries=False, scale="absolute", schedule="constant"),
+    **each(("es",), sigma_start=0.1, step_size=1.0),
+    **each(GRADIENTS, learning_rate=0.03, group_size=64, micro_batch_tokens=32768),
+    **each(("ppo",), head_learning_rate=0.02, value_weight=0.1, critic_warmup=0),
+    "sweep.horizons": (0, 256, 1024, 4096),
+    "sweep.seeds": tuple(range(9)),  # The fewest whose interval leaves out a seed that sticks at a wrong key.
+    "sweep.tuning_seeds": (1000, 1001),
+}
+
 _GRID = {
     **_SMALL,
     "steps": 100,
@@ -262,6 +285,7 @@ PRESETS = {
     ),
     "es_noise": Preset("A sweep: what one-sided noise and higher ranks cost to reach 85% on sudoku_small.", _ES_NOISE),
     "lock": Preset("A small policy trains until a lock pays 0.9. As a sweep: what filler turns cost.", _LOCK),
+    "lock_mlp": Preset("A sweep: how much filler it takes for ES to overtake GRPO and PPO, with no memory.", _LOCK_MLP),
     "sokoban": Preset(
         "A small policy learns Sokoban by GRPO. As a sweep: CoPE and the SNR filter.", _SOKOBAN, algorithm="grpo"
     ),

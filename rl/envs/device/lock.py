@@ -12,7 +12,7 @@ from esopt.rl.envs.device_protocol import Step
 
 
 class LockState(NamedTuple):
-    questions: jax.Array  # [turns + 1] int32, the skill of each turn, or `skills` for filler.
+    questions: jax.Array  # [turns + 1] int32, the dial of each turn. One past the last is filler.
     turn: jax.Array  # [] int32
     right: jax.Array  # [] int32, the right decisions so far.
 
@@ -24,29 +24,36 @@ class Lock:
     4 unless you set them in `env.args`. `env.horizon` filler turns (default 0), in which any key will do, are shuffled
     in. A tag names the dial, and the action is a key. The reward comes at the end and is the share of right decisions;
     success means that all were right. Tasks differ only in the order of their turns, so evaluation holds out orders,
-    not the combination.
+    not the combination. With `"distinct": true`, each of a skill's decisions is a dial of its own, and is asked once.
 
     Each filler turn adds a term of pure noise to a policy gradient, and none to ES. Each skill adds a direction that ES
-    must find by chance. The `lock` preset sweeps the filler turns. To sweep the skills instead, add
+    must find by chance. The `lock` and `lock_mlp` presets sweep the filler turns. To sweep the skills instead, add
     `--config.sweep.axis=env.args.skills --config.sweep.horizons=2,4,8`.
     """
 
     on_device = True
 
     def __init__(
-        self, split: str = "train", horizon: int = 0, skills: int = 4, decisions: int = 4, keys: int = 4
+        self,
+        split: str = "train",
+        horizon: int = 0,
+        skills: int = 4,
+        decisions: int = 4,
+        keys: int = 4,
+        distinct: bool = False,
     ) -> None:
         del split  # Orders are held out by their seeds.
         for name, value, least in [("skills", skills, 1), ("decisions", decisions, 1), ("keys", keys, 2)]:
             built_in.check_number(name, value, least, 10_000)
-        self._skills, self._decisions = skills, skills * decisions
-        self._questions = np.concatenate([np.repeat(np.arange(skills), decisions), np.full(horizon, skills)])
-        self._code = np.array([*random.Random("lock").choices(range(keys), k=skills), -1])  # No key scores on filler.
-        self.vocab_size, self.num_tags, self.max_turns = keys, skills + 1, len(self._questions)
+        dials, repeats = (skills * decisions, 1) if distinct else (skills, decisions)
+        self._dials, self._decisions = dials, dials * repeats
+        self._questions = np.concatenate([np.repeat(np.arange(dials), repeats), np.full(horizon, dials)])
+        self._code = np.array([*random.Random("lock").choices(range(keys), k=dials), -1])  # No key scores on filler.
+        self.vocab_size, self.num_tags, self.max_turns = keys, dials + 1, len(self._questions)
 
     def reset(self, seed: jax.Array) -> tuple[LockState, jax.Array]:
         order = jax.random.permutation(jax.random.key(seed), self._questions)
-        state = LockState(jnp.append(order, self._skills), jnp.int32(0), jnp.int32(0))
+        state = LockState(jnp.append(order, self._dials), jnp.int32(0), jnp.int32(0))
         return state, self._question(state)
 
     def step(self, state: LockState, action: jax.Array) -> Step:
@@ -61,7 +68,7 @@ class Lock:
         return jnp.where(right < 0, jax.random.randint(key, (), 0, self.vocab_size), (right + slip) % self.vocab_size)
 
     def spell(self, tokens: np.ndarray) -> str:
-        return " ".join("filler" if dial == self._skills else f"dial {dial}?" for dial in tokens[:, 1])
+        return " ".join("filler" if dial == self._dials else f"dial {dial}?" for dial in tokens[:, 1])
 
     def _right_key(self, state: LockState) -> jax.Array:
         return jnp.asarray(self._code)[state.questions[state.turn]]

@@ -10,7 +10,7 @@ import scipy.special
 
 from esopt.config import ESConfig
 from esopt.core.errors import UserError
-from esopt.models import small
+from esopt.models import logprobs, small
 from esopt.models.architecture import read_architecture
 from esopt.models.config import SamplingConfig, SmallConfig
 from esopt.population import NoisyPopulation
@@ -21,6 +21,7 @@ from esopt.rl.envs.device.lock import Lock
 from esopt.rl.envs.device.sudoku_small import SmallSudoku
 from esopt.rl.envs.text import sudoku_grids
 from esopt.rl.envs.text.sudoku import Sudoku
+from esopt.rl.policy_gradient import packing
 from esopt.rl.rollout.device_engine import DeviceEngine
 from esopt.rl.rollout.engine import Unperturbed
 from tests.support import tiny
@@ -29,10 +30,10 @@ from tests.support.runs import DEVICE_ENVS
 KEY, SEEDS = jax.random.key(0), [3, 5, 10, 8, 21]
 
 
-def engine_and_params(name, **env):
+def engine_and_params(name, heads=3, **env):
     config = EnvConfig(name=name, **env)
     checked = device_protocol.load(config, "train")
-    description = small.describe(SmallConfig(width=12), checked.sizes.vocab_size, checked.sizes.num_tags)
+    description = small.describe(SmallConfig(width=12, heads=heads), checked.sizes.vocab_size, checked.sizes.num_tags)
     architecture = read_architecture(description, "small")
     params = small.random_params(architecture, 0)
     params["lm_head.weight"] *= 10
@@ -44,10 +45,16 @@ def noisy(params, rank=1):
 
 
 @pytest.mark.parametrize(
-    ("name", "horizon", "rank"), [(f"{DEVICE_ENVS}:Echo", 3, 1), (f"{DEVICE_ENVS}:Echo", 3, 0), ("sudoku_small", 3, 1)]
+    ("name", "heads", "rank"),
+    [
+        (f"{DEVICE_ENVS}:Echo", 3, 1),
+        (f"{DEVICE_ENVS}:Echo", 3, 0),
+        ("sudoku_small", 3, 1),
+        (f"{DEVICE_ENVS}:Echo", 0, 1),
+    ],
 )
-def test_the_scan_equals_a_turn_by_turn_loop_with_the_slow_decoder(name, horizon, rank):
-    engine, params = engine_and_params(name, horizon=horizon)
+def test_the_scan_equals_a_turn_by_turn_loop_with_the_slow_decoder(name, heads, rank):
+    engine, params = engine_and_params(name, heads, horizon=3)
     population, reset, step = noisy(params, rank), jax.jit(engine.env.reset), jax.jit(engine.env.step)
     for member, episodes in enumerate(engine.run(population, SEEDS, KEY, rollouts=2)):
         member_params = tiny.member_params(population.weights(np.array([member])), 0)
@@ -68,6 +75,21 @@ def test_the_scan_equals_a_turn_by_turn_loop_with_the_slow_decoder(name, horizon
             assert np.column_stack([episode.tokens, episode.tags]).tolist() == tagged
             assert (episode.rewards.tolist(), episode.turns.tolist(), episode.success) == (rewards, turns, success)
             np.testing.assert_allclose(episode.logprobs[episode.action_mask], logprobs, atol=1e-4)
+
+
+def test_without_heads_the_trainer_scores_what_was_sampled_and_only_the_dial_matters():
+    engine, params = engine_and_params("lock", heads=0, horizon=9, args={"skills": 1, "distinct": True})
+    (episodes,) = engine.run(Unperturbed(params), SEEDS, KEY, rollouts=2)
+    batch = packing.token_batch([episodes])
+    hidden = logprobs.hidden_states(engine.architecture, params, batch.sequences, remat=False)
+    scored = logprobs.score(engine.architecture, engine.sampling, params, hidden, batch.sequences).logprobs
+    np.testing.assert_allclose(scored.ravel()[batch.index[batch.mask]], batch.old_logprobs[batch.mask], atol=1e-5)
+    by_choice = {}
+    for episode in episodes:
+        assert np.bincount(episode.tags[episode.action_mask, 0]).tolist() == [1, 1, 1, 1, 9]
+        for place in np.flatnonzero(episode.action_mask):
+            first = by_choice.setdefault((episode.tags[place, 0], episode.tokens[place]), episode.logprobs[place])
+            assert episode.logprobs[place] == pytest.approx(first, abs=1e-5)
 
 
 def test_chunks_and_task_order_change_nothing_and_rollouts_differ():
