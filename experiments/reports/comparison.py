@@ -11,7 +11,8 @@ from esopt.core.errors import UserError
 from esopt.experiments.reports import grouping, html
 from esopt.experiments.reports.grouping import Group, Run
 from esopt.experiments.run import budget, scores, storage
-from esopt.experiments.sweep import statistics
+from esopt.experiments.sweep import crossing_map, statistics
+from esopt.experiments.sweep.store import Store
 
 _AXES = {"steps": "step"} | {unit: total for unit, (_, total) in budget.COSTS.items()}
 _COLOURS = [colors.to_hex(colormaps["tab20"](index)) for index in (*range(0, 20, 2), *range(1, 20, 2))]
@@ -56,6 +57,15 @@ def _image(groups: Sequence[Group], metric: str, unit: str) -> str:
 def write(workdirs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str]) -> storage.AnyPath:
     if not os.fspath(out).lower().endswith((".html", ".htm")):
         raise UserError(f"--out={out} must name an .html file.")
+    stores = list({str(store.path): store for store in map(Store, workdirs)}.values())
+    are_sweeps = stores and all(store.manifest.exists() for store in stores)
+    page, path = crossing_map.page(stores) if are_sweeps else _page(workdirs), storage.locate(out)
+    storage.make_folder(path.parent)
+    storage.replace_text(path, page)
+    return path
+
+
+def _page(workdirs: Sequence[str | os.PathLike[str]]) -> str:
     if not (runs := grouping.read(workdirs)):
         raise UserError("A comparison needs runs, and the list is empty.")
     if len(groups := grouping.by_settings(runs)) > len(_COLOURS):
@@ -72,7 +82,7 @@ def write(workdirs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str
         if any(_has(group, f"{prefix}/{key}") for group in groups)
     }
     disagreeing, partial = grouping.differences(groups)
-    page = html.render(
+    return html.render(
         "comparison.html.jinja",
         name="Comparison",
         groups=list(zip(groups, _COLOURS, strict=False)),
@@ -96,7 +106,3 @@ def write(workdirs: Sequence[str | os.PathLike[str]], out: str | os.PathLike[str
         has_branches=any("parent" in run.stored for run in runs),
         fewest_seeds=statistics.FEWEST_SEEDS,
     )
-    path = storage.locate(out)
-    storage.make_folder(path.parent)
-    storage.replace_text(path, page)
-    return path

@@ -48,7 +48,7 @@ def read(paths: Sequence[str | os.PathLike[str]]) -> list[Run]:
     runs = []
     for workdir in workdirs:
         if (workdir.path / "sweep.json").exists():
-            raise UserError(f"{workdir.path} is a sweep, which has its own report. To compare, name runs in its cells.")
+            raise UserError(f"{workdir.path} is a sweep. Compare it with other sweeps, or name runs in its cells.")
         stored, rows = manifest.read(workdir), scores.without_guesses(jsonl.read(workdir.metrics))
         runs.append(Run("/".join(workdir.path.parts[shared:]), stored, rows))
         if not runs[-1].evaluations:

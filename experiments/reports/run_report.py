@@ -91,7 +91,7 @@ def report(
 ) -> AnyPath:
     """Writes the `report.html` of a run or a sweep from its logs, and returns the path.
 
-    Given a list of runs, or `out`, it writes a page that compares them, by default to `comparison.html`.
+    Given a list of runs or of sweeps, or `out`, it writes a page that compares them, by default to `comparison.html`.
     """
     # These are imported late, since SciPy would add seconds to the start of every run.
     workdirs = [workdir] if isinstance(workdir, str | os.PathLike) else list(workdir)

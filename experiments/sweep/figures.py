@@ -36,12 +36,16 @@ def _use_log_scale(axes: Axes) -> None:
     axes.yaxis.set_minor_formatter("")
 
 
-def _finish(results: Results, figure: Figure, grid: Sequence[Axes]) -> str:
-    # Inside the image, so that a copy of it still says what it shows.
-    figure.supxlabel(textwrap.fill(results.setting, 150), x=0.01, ha="left", fontsize=9, color="#666", parse_math=False)
+def add_legend(figure: Figure, grid: Sequence[Axes]) -> None:
     lines = {label: line for axes in grid for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     if lines:
         figure.legend(lines.values(), lines.keys(), loc="outside right upper", frameon=False)
+
+
+def _finish(results: Results, figure: Figure, grid: Sequence[Axes]) -> str:
+    # Inside the image, so that a copy of it still says what it shows.
+    figure.supxlabel(textwrap.fill(results.setting, 150), x=0.01, ha="left", fontsize=9, color="#666", parse_math=False)
+    add_legend(figure, grid)
     return html.image(figure)
 
 
@@ -56,6 +60,12 @@ def regime(results: Results) -> str:
             highs = np.where(np.isinf(highs), results.settings["budget.amount"], highs)
             axes.plot(places, medians, "o-", markersize=4, **_style(results, method))
             axes.vlines(places, lows, highs, color=_style(results, method)["color"])
+    for each in results.crossings():
+        run = np.log1p(np.array(results.horizons, float))
+        middle, low, high = np.interp(np.log1p([each.horizon, each.low, each.high]), run, range(len(run)))
+        colour = _style(results, each.behind)["color"]
+        axes.axvline(middle, color=colour, linestyle=":", label=f"{each.ahead} overtakes {each.behind}")
+        axes.axvspan(low, high, color=colour, alpha=0.1, linewidth=0)
     if results.measure == "success":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     elif results.target is not None and any(estimate.median > 0 for row in estimates for estimate in row.values()):

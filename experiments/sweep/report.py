@@ -34,7 +34,6 @@ def write(store: Store) -> Results:
 
 def _write(store: Store, results: Results) -> None:
     storage.replace_text(store.results, results.as_csv())
-    complete = {horizon: results.estimates(horizon) for horizon in results.horizons if not results.flaw(horizon)}
     page = html.render(
         "sweep.html.jinja",
         name=store.path.name,
@@ -42,7 +41,6 @@ def _write(store: Store, results: Results) -> None:
         setting=results.setting,
         settings=_settings_table(results),
         fewest_seeds=statistics.FEWEST_SEEDS,
-        crossings=list(statistics.crossings(complete, results.target is not None)),
         regime=figures.regime(results),
         curves=[figures.learning_curves(results, unit) for unit in dict.fromkeys((results.unit, "seconds"))],
         skills=list(diagnostics.skills(results)),

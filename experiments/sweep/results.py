@@ -11,7 +11,7 @@ import numpy as np
 
 from esopt.experiments.run import jsonl, manifest, scores
 from esopt.experiments.run.workdir import Workdir
-from esopt.experiments.sweep import statistics
+from esopt.experiments.sweep import crossing, saturation, statistics
 from esopt.experiments.sweep import store as files
 from esopt.experiments.sweep.plan import Cell
 from esopt.experiments.sweep.statistics import Estimate
@@ -33,6 +33,15 @@ COLUMNS = (
 )
 _OVERSPENT = 1.1
 _OUR_LIMITS = ("context_truncations", "turn_truncations")  # They are no part of the task.
+_SATURATED = {  # Also by whether there is a target.
+    (saturation.CEILING, False): "The best two have levelled off together. Make the task harder or the budget smaller.",
+    (saturation.FLOOR, False): "None has clearly learned. Make the task easier or the budget larger.",
+    (
+        saturation.CEILING,
+        True,
+    ): "Two are on target by their first evaluation. Raise the target, or evaluate more often.",
+    (saturation.FLOOR, True): "Each misses the target on half of its seeds or more. Lower it, or raise the budget.",
+}
 _STARTS = {
     "random": "from random weights",
     "clean": "from the clean start (learning a new skill)",
@@ -148,8 +157,24 @@ class Results:
         return len(seen) > len(dict(seen))  # Some input has two digests.
 
     def verdict(self, horizon: int | None) -> str:
-        lower_is_better = self.target is not None
-        return self.flaw(horizon) or statistics.winner(self.estimates(horizon), lower_is_better) or "no clear winner"
+        return self.flaw(horizon) or self._winner(horizon) or self._saturation(horizon) or "no clear winner"
+
+    def _winner(self, horizon: int | None) -> str | None:
+        return statistics.winner(self.estimates(horizon), lower_is_better=self.target is not None)
+
+    def _saturation(self, horizon: int | None) -> str | None:
+        """The ceiling or floor that keeps finished methods from having a winner, if any."""
+        cells = self.at(horizon)
+        if len(cells) < 2 or self.flaw(horizon) not in (None, "too few seeds") or self._winner(horizon):
+            return None
+        curves = {each.cell.method: [self.points(run, self.unit) for run in each.runs.values()] for each in cells}
+        if self.target is not None:
+            return saturation.of_costs(self.estimates(horizon), curves)
+        return saturation.of_scores(self.estimates(horizon), curves, self.measure == "success")
+
+    def crossings(self) -> list[crossing.Crossing]:
+        ranked = [horizon for horizon in self.horizons if horizon is not None and not self.flaw(horizon)]
+        return list(crossing.find({horizon: self.estimates(horizon) for horizon in ranked}, self.target is not None))
 
     def leads(self, horizon: int | None) -> dict[str, list[str]]:
         """The methods that each one clearly beats, if any."""
@@ -171,6 +196,9 @@ class Results:
                     f"The context limit or the default limit on turns cut {cut:,} episodes{where}, so the methods are "
                     "not ranked there. Raise rollout.max_context, or set env.max_turns."
                 )
+            if limit := self._saturation(horizon):
+                cause = _SATURATED[limit, self.target is not None]
+                messages.append(f"The methods are {limit}{where}, so this sweep cannot rank them. {cause}")
             if failed := sum(run["limits"]["env_errors"] for run in self.runs_at(horizon)):
                 messages.append(f"In the last evaluations{where}, {failed:,} episodes failed, and count as unsolved.")
             if cut := sum(run["limits"]["cut_replies"] for run in self.runs_at(horizon)):

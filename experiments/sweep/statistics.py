@@ -4,9 +4,8 @@ Results over seeds are often skewed, split into runs that learn and runs that do
 interval for the mean of a few such values has its stated coverage. One for their median does, for any distribution.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -66,21 +65,3 @@ def winner(estimates: Mapping[str, Estimate], lower_is_better: bool) -> str | No
     """The method whose interval is better than all others and overlaps none, if there is one."""
     beaten = beaten_by_each(estimates, lower_is_better)
     return next((method for method, rivals in beaten.items() if rivals and len(rivals) == len(estimates) - 1), None)
-
-
-def crossings(
-    by_horizon: Mapping[int | None, Mapping[str, Estimate]], lower_is_better: bool
-) -> Iterator[tuple[str, str, int | None, int | None]]:
-    """Yields (method, rival, before, after) where a method goes from clearly behind a rival to clearly ahead."""
-    methods = dict.fromkeys(method for estimates in by_horizon.values() for method in estimates)
-    beaten = {horizon: beaten_by_each(estimates, lower_is_better) for horizon, estimates in by_horizon.items()}
-    for pair in itertools.combinations(methods, 2):
-        clear = [
-            (horizon, ahead, behind)
-            for horizon, by_method in beaten.items()
-            for ahead, behind in (pair, pair[::-1])
-            if behind in by_method.get(ahead, ())
-        ]
-        for (before, was_ahead, _), (after, ahead, behind) in itertools.pairwise(clear):
-            if ahead != was_ahead:
-                yield ahead, behind, before, after

@@ -62,8 +62,6 @@ def test_a_winner_must_be_clear_of_every_rival():
     assert statistics.winner({"c": high}, lower_is_better=False) is None
     missed = statistics.estimate([1, 1, 1, 1, 2], [False] * 4 + [True])
     assert statistics.winner({"a": missed, "c": high}, lower_is_better=True) is None
-    by_horizon = {5: {"a": low, "b": high}, 10: {"a": middle, "b": high}, 15: {"a": high, "b": low}}
-    assert list(statistics.crossings(by_horizon, lower_is_better=False)) == [("a", "b", 5, 15)]
 
 
 @pytest.mark.parametrize("chances", [(0, 0.03, 0.97), (0, 0.5, 0.5), (0.3, 0.3, 0.4), (0.05, 0.9, 0.05), (0.1, 0, 0.9)])
