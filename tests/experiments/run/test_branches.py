@@ -8,6 +8,7 @@ from esopt.experiments.run import jsonl
 from tests.support import buckets, runs, tiny
 
 RUN = {"es__trainable": "up_proj", "es__step_size": 1.0, "keep_checkpoints": 1, "eval_sampling__temperature": 1.0}
+RUN["eval_tasks"] = 32  # Enough for other weights to score differently.
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +82,7 @@ def test_parent_and_branch_may_be_in_a_bucket(model_folder, parent, tmp_path):
     tiny.assert_identical(runs.exported(copy, esopt.replay), runs.exported(tmp_path / "child"))
     scores = esopt.evaluate(workdir=bucket.url("child"), step=1, out=bucket.url("scores/episodes.jsonl"))
     assert scores["eval/reward"] == runs.metrics(tmp_path / "child")[1]["eval/reward"]
-    assert bucket.files("scores")["episodes.jsonl"].count(b"\n") == 4
+    assert bucket.files("scores")["episodes.jsonl"].count(b"\n") == RUN["eval_tasks"]
     esopt.report([bucket.url("child"), tmp_path / "child"], out=bucket.url("scores/page.html"))
     assert b"step 2 of a run of es" not in bucket.files("scores")["page.html"]  # Their parents are alike.
 

@@ -88,8 +88,9 @@ def test_a_wrong_sudoku_digit_is_accepted_and_final():
     env.reset(seed=0)
     (row, column, digit), last = right_moves(env)
     assert f"r{row}c{column} now holds {digit % 9 + 1}." in env.step(f"set {row} {column} {digit % 9 + 1}")[0]
-    assert "earlier" in env.step(f"set {row} {column} {digit}")[0]
-    assert env.step("set {} {} {}".format(*last))[1:] == (0, True, False, {"success": False})
+    feedback, *_, info = env.step(f"set {row} {column} {digit}")
+    assert "earlier" in feedback and info["invalid_action"]
+    assert env.step("set {} {} {}".format(*last))[1:] == (0, True, False, {"success": False, "invalid_action": False})
 
 
 def test_bad_sudoku_moves_use_up_three_turns_a_blank():

@@ -262,7 +262,7 @@ def test_a_template_without_tools_gets_them_in_the_system_prompt_and_cope_sees_t
     assert text.startswith("<|im_start|>system\nYou can call") and '"description": "Adds two numbers."' in text
     assert episode.tokens.tolist().count(1) == 5 and "<|im_start|>tool\n<|im_end|><|im_end|>" in text
     (example,) = cope.forecast_examples([episode], CoPEConfig(weight=1.0, k=1), model.chat, 0)
-    assert model.chat.decode(example.history[: example.branches[0].fork, 0].tolist()).endswith("user\nGo.")
+    assert model.chat.decode(example.history[: example.branches[0].fork, 0].tolist()).endswith("user\nGo.\n")
 
 
 def test_a_fresh_prompt_shows_the_calls_so_far(equip):

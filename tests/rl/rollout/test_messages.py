@@ -137,7 +137,7 @@ def test_cope_asks_its_question_after_the_same_turns(model):
         model.chat.decode([*example.history[: branch.fork, 0], *branch.tokens[:, 0]], keep_control=True)
         for branch in example.branches
     )
-    assert first == spelt(*FEW_SHOT[:3], *turns(("user", "2+2?\n\nNext?"))) + "<|im_start|>assistant\nx\ny"
+    assert first == spelt(*FEW_SHOT, *turns(("user", "Next?"))) + "<|im_start|>assistant\nx\ny"
     earlier = spelt(*FEW_SHOT, *turns(("assistant", "x")), *RESULTS, *turns(("user", "Next?")))
     assert second == earlier + "<|im_start|>assistant\ny"
 
