@@ -126,6 +126,7 @@ _LOCK_MLP = {
     "tasks_per_step": 1,
     "eval_tasks": 1024,
     "eval_every": 1,
+    "budget.evaluations": 1024,  # So that a sweep, too, evaluates after every step.
     "budget.target_reward": 0.9,
     "env.name": "lock",
     "env.args": {"skills": 1, "distinct": True},

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import esopt
-from esopt.experiments.sweep import crossing, saturation, statistics
+from esopt.experiments.sweep import crossing, plan, saturation, statistics
 from esopt.experiments.sweep.results import Results
 from esopt.experiments.sweep.statistics import Estimate
 from esopt.experiments.sweep.store import Store
@@ -78,6 +78,11 @@ def sweeps(tmp_path_factory):
     small |= {"sweep.seeds": "0", "env.args.keys": 5, "sweep.methods": "grpo", "sweep.horizons": "0"}
     esopt.sweep(esopt.load_config("lock_mlp", small), folder / "other")
     return folder
+
+
+def test_lock_mlp_counts_its_cost_to_the_step():
+    for cell in plan.cells(esopt.load_config("lock_mlp")):
+        assert cell.settings["budget.amount"] / cell.settings["budget.evaluations"] <= 64
 
 
 def test_a_sweep_says_that_it_is_at_a_floor(sweeps):
