@@ -1,12 +1,16 @@
 """The built-in algorithms, each a function from a config. Copy one to start your own."""
 
 import dataclasses
+import functools
+import json
 from typing import Any
+
+import optax
 
 from esopt import schedules, shaping
 from esopt.algorithm import EvolutionStrategy
 from esopt.core import user_code
-from esopt.experiments.configs.schema import Config, collapse_every
+from esopt.experiments.configs.schema import Config, as_json, collapse_every
 from esopt.rl import advantages, losses, optimizers
 from esopt.rl.policy_gradient.algorithm import PolicyGradient
 from esopt.rl.policy_gradient.batch import AddOn
@@ -73,10 +77,16 @@ def add_ons(config: Config) -> list[AddOn]:
     return [make(**dataclasses.asdict(settings)) for make, settings in known.items() if settings.switches]
 
 
+@functools.lru_cache(maxsize=16)  # Reusing the instance lets a sweep's runs share their compiled updates.
+def _optimizer(name: str, learning_rate: float, arguments: str, group: str) -> optax.GradientTransformation:
+    return optimizers.named(name, learning_rate, json.loads(arguments), group)
+
+
 def _descent(config: Config, group: str) -> dict[str, Any]:
     settings = getattr(config, group)
+    arguments = json.dumps(as_json(settings.optimizer_args))
     return {name: getattr(settings, name) for name in ("max_grad_norm", "micro_batch_tokens", "remat")} | {
-        "optimizer": optimizers.named(settings.optimizer, settings.learning_rate, settings.optimizer_args, group),
+        "optimizer": _optimizer(settings.optimizer, settings.learning_rate, arguments, group),
         "schedule": schedules.cosine_decay if settings.schedule == "cosine" else None,
         "lora": config.lora,
         "step_size_setting": (f"{group}.learning_rate", settings.learning_rate),

@@ -13,7 +13,9 @@ from matplotlib.figure import Figure
 
 def render(template: str, **values: Any) -> str:
     loader = jinja2.PackageLoader("esopt.experiments.reports")
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template(template).render(values)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    environment.filters["image"] = image
+    return environment.get_template(template).render(values)
 
 
 def panels(

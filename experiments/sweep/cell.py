@@ -145,6 +145,8 @@ def _tune(store: Store, cell: Cell) -> dict[str, Any]:
     assert budgeted.amount is not None
     amount = budgeted.amount * cell.tuning_share
     shared = {"eval_split": "validation", "budget.amount": amount, "collapse.every": 0}
+    if cell.tuning_tasks:
+        shared["eval_tasks"] = cell.tuning_tasks
     if budgeted.target_reward is None:
         shared |= {"budget.evaluations": 0, "eval_every": 0}
     trials: list[dict[str, Any]] = []

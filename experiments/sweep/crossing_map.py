@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from esopt.core.errors import UserError
@@ -37,6 +38,21 @@ def by_label(stores: Sequence[Store]) -> dict[str, Results]:
     return dict(zip(labels, sweeps, strict=True))
 
 
+def _draw_row(axes: Axes, row: int, results: Results, colours: dict[str, str]) -> None:
+    """Which of the two methods in `colours` is ahead at each horizon, and where that changes."""
+    for horizon in results.horizons:
+        leads, colour, label = results.leads(horizon), "#bbb", "neither is clearly ahead"
+        for one, other in itertools.permutations(colours):
+            if other in leads.get(one, ()):
+                colour, label = colours[one], f"{one} is ahead"
+        axes.plot(np.log1p(horizon or 0), row, "s", markersize=15, color=colour, label=label)
+    for each in results.crossings():
+        if {each.ahead, each.behind} == colours.keys():
+            middle, low, high = np.log1p([each.horizon, each.low, each.high])
+            axes.plot([low, high], [row, row], "k|-", markersize=9)
+            axes.plot(middle, row, "ko", label="crossing, with its interval")
+
+
 def figure(sweeps: dict[str, Results]) -> Figure | None:
     """A row for each sweep, and a panel for the first method beside each other one."""
     first, *rivals = methods = list(dict.fromkeys(method for results in sweeps.values() for method in results.methods))
@@ -47,16 +63,8 @@ def figure(sweeps: dict[str, Results]) -> Figure | None:
     drawing, grid = html.panels(titles, axis, (1.2 + 0.5 * len(sweeps)) * len(rivals), 1)
     for axes, rival in zip(grid, rivals, strict=True):
         for row, results in enumerate(sweeps.values()):
-            for horizon in results.horizons if {first, rival} <= set(results.methods) else ():
-                leads, colour, label = results.leads(horizon), "#bbb", "neither is clearly ahead"
-                for one, other in [(first, rival), (rival, first)]:
-                    if other in leads.get(one, ()):
-                        colour, label = f"C{methods.index(one) % 10}", f"{one} is ahead"
-                axes.plot(np.log1p(horizon or 0), row, "s", markersize=15, color=colour, label=label)
-            for each in (each for each in results.crossings() if {each.ahead, each.behind} == {first, rival}):
-                middle, low, high = np.log1p([each.horizon, each.low, each.high])
-                axes.plot([low, high], [row, row], "k|-", markersize=9)
-                axes.plot(middle, row, "ko", label="crossing, with its interval")
+            if {first, rival} <= set(results.methods):
+                _draw_row(axes, row, results, {method: f"C{methods.index(method) % 10}" for method in (first, rival)})
         axes.set_xticks(np.log1p(horizons), [f"{horizon:,}" for horizon in horizons])
         axes.set_yticks(range(len(sweeps)), list(map(html.literal, sweeps)))
         axes.set_ylim(-0.6, len(sweeps) - 0.4)
@@ -66,8 +74,5 @@ def figure(sweeps: dict[str, Results]) -> Figure | None:
 
 def page(stores: Sequence[Store]) -> str:
     sweeps = by_label(stores)
-    drawing = figure(sweeps)
     regimes = {label: figures.regime(results) for label, results in sweeps.items()}
-    return html.render(
-        "sweeps.html.jinja", name="Crossings", sweeps=sweeps, map=drawing and html.image(drawing), regimes=regimes
-    )
+    return html.render("sweeps.html.jinja", name="Crossings", sweeps=sweeps, map=figure(sweeps), regimes=regimes)

@@ -1,4 +1,4 @@
-"""The figures of a sweep's report, each as a data URL."""
+"""The figures of a sweep's report."""
 
 import itertools
 import textwrap
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, PercentFormatter
 
 from esopt.experiments.reports import html
-from esopt.experiments.sweep import diagnostics
+from esopt.experiments.sweep import diagnostics, statistics
 from esopt.experiments.sweep.results import Results
 
 _MOST_COLUMNS = 3
@@ -21,12 +21,9 @@ def _style(results: Results, method: str) -> dict[str, Any]:
     return {"color": f"C{results.methods.index(method) % 10}", "label": method}
 
 
-def _by_horizon(results: Results, titles: Sequence[str]) -> tuple[Figure, list[Axes]]:
-    """Horizons are evenly spaced, since they may start at 0 and then double."""
-    figure, grid = html.panels(titles, results.axis, 3.4, len(titles))
-    for axes in grid:
-        axes.set_xticks(range(len(results.horizons)), ["default" if h is None else str(h) for h in results.horizons])
-    return figure, grid
+def _mark_horizons(axes: Axes, results: Results) -> None:
+    """They are evenly spaced, since they may start at 0 and then double."""
+    axes.set_xticks(range(len(results.horizons)), ["default" if h is None else f"{h:,}" for h in results.horizons])
 
 
 def _use_log_scale(axes: Axes) -> None:
@@ -42,16 +39,23 @@ def add_legend(figure: Figure, grid: Sequence[Axes]) -> None:
         figure.legend(lines.values(), lines.keys(), loc="outside right upper", frameon=False)
 
 
-def _finish(results: Results, figure: Figure, grid: Sequence[Axes]) -> str:
+def _finish(results: Results, figure: Figure, grid: Sequence[Axes]) -> Figure:
     # Inside the image, so that a copy of it still says what it shows.
     figure.supxlabel(textwrap.fill(results.setting, 150), x=0.01, ha="left", fontsize=9, color="#666", parse_math=False)
     add_legend(figure, grid)
-    return html.image(figure)
+    return figure
 
 
-def regime(results: Results) -> str:
+def regime(results: Results) -> Figure:
     title = f"{results.tasks} {results.measure}" if results.target is None else f"{results.unit} to reach the target"
-    figure, (axes,) = _by_horizon(results, [title.capitalize()])
+    figure, grid = html.panels([title.capitalize()], results.axis, 3.4, 1)
+    draw_regime(grid[0], results)
+    return _finish(results, figure, grid)
+
+
+def draw_regime(axes: Axes, results: Results) -> None:
+    """Each method's estimate by horizon, and the crossings."""
+    _mark_horizons(axes, results)
     estimates = [results.estimates(horizon) for horizon in results.horizons]
     for number, method in enumerate(results.methods):
         shift = 0.03 * (number - (len(results.methods) - 1) / 2)  # Keeps the intervals apart.
@@ -70,7 +74,6 @@ def regime(results: Results) -> str:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     elif results.target is not None and any(estimate.median > 0 for row in estimates for estimate in row.values()):
         _use_log_scale(axes)
-    return _finish(results, figure, [axes])
 
 
 def _title(results: Results, horizon: int | None) -> str:
@@ -82,24 +85,37 @@ def _mark_costs(axes: Axes, unit: str) -> None:
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if unit != "seconds" else "{x:g}")
 
 
-def learning_curves(results: Results, unit: str) -> str:
-    """One line for each seed."""
+def _draw_seeds(axes: Axes, results: Results, method: str, curves: Sequence[np.ndarray]) -> None:
+    """Their median and its interval; or a line for each, if a target ends them at different costs."""
+    style = _style(results, method)
+    if results.target is not None:
+        for curve in curves:
+            axes.plot(*curve.T, linewidth=1, alpha=0.8, **style)
+    elif curves:
+        places, medians, lows, highs = statistics.band(curves).T
+        axes.plot(places, medians, "o-", markersize=3, **style)
+        axes.fill_between(places, lows, highs, color=style["color"], alpha=0.15, linewidth=0)
+
+
+def learning_curves(results: Results, unit: str) -> Figure:
     titles = [_title(results, horizon) for horizon in results.horizons]
     columns = min(len(titles), _MOST_COLUMNS)
     figure, grid = html.panels(titles, unit, 3.2 * -(-len(titles) // columns), columns)
     for axes, horizon in zip(grid, results.horizons, strict=True):
         for findings in results.at(horizon):
-            for run in findings.runs.values():
-                points = results.points(run, unit)
-                axes.plot(*points.T, linewidth=1, alpha=0.8, **_style(results, findings.cell.method))
+            curves = [results.points(run, unit) for run in findings.runs.values()]
+            _draw_seeds(axes, results, findings.cell.method, curves)
         _mark_costs(axes, unit)
+        if results.measure == "success":
+            axes.set_ylim(np.clip(axes.get_ylim(), -0.01, 1.01))
+            axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     for axes in grid[::columns]:
         axes.set_ylabel(f"{results.tasks} {results.measure}")
     return _finish(results, figure, grid)
 
 
-def over_training(results: Results, metrics: Mapping[str, str]) -> str | None:
-    """A row for each horizon, a panel for each of the `metrics` that was measured, and a line for each seed."""
+def over_training(results: Results, metrics: Mapping[str, str]) -> Figure | None:
+    """A row for each horizon, and a panel for each of the `metrics` that was measured."""
     shown = [name for name in metrics if any(diagnostics.series(findings, name) for findings in results.cells)]
     if not shown:
         return None
@@ -108,15 +124,15 @@ def over_training(results: Results, metrics: Mapping[str, str]) -> str | None:
     figure, grid = html.panels(titles, results.unit, 0.6 + 2.4 * len(results.horizons), len(shown))
     for axes, (horizon, name) in zip(grid, panels, strict=True):
         for findings in results.at(horizon):
-            for points in diagnostics.series(findings, name):
-                axes.plot(*points.T, linewidth=1, alpha=0.8, **_style(results, findings.cell.method))
+            _draw_seeds(axes, results, findings.cell.method, diagnostics.series(findings, name))
         _mark_costs(axes, results.unit)
     return _finish(results, figure, grid)
 
 
-def gradient_variance(results: Results) -> str | None:
+def gradient_variance(results: Results) -> Figure | None:
     """Each method's variance is divided by its first measured one, since ES's has other units."""
-    figure, (axes,) = _by_horizon(results, ["Gradient variance, against the shortest horizon"])
+    figure, (axes,) = html.panels(["Gradient variance, against the shortest horizon"], results.axis, 3.4, 1)
+    _mark_horizons(axes, results)
     for method in results.methods:
         measured = [
             (place, findings.variance["variance"], findings.variance["variance_error"])

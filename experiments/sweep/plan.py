@@ -61,6 +61,7 @@ class Cell:
     task_digests: dict[str, str | None]
     seeds: list[int]
     variance_batches: int
+    tuning_tasks: int | None = None
 
     @property
     def name(self) -> str:
@@ -264,6 +265,7 @@ def _cell(method: str, horizon: int | None, config: Config) -> Cell:
         candidates=candidates,
         tuning_seeds=list(sweep.tuning_seeds),
         tuning_share=sweep.tuning_share,
+        tuning_tasks=sweep.tuning_tasks,
         task_digests=manifest.task_digests(config),
         seeds=list(sweep.seeds),
         variance_batches=sweep.variance_batches if algorithm.gradient_estimator() else 0,

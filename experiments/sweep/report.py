@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from esopt.experiments.reports import html
-from esopt.experiments.run import storage
+from esopt.experiments.run import budget, storage
 from esopt.experiments.sweep import diagnostics, figures, statistics
 from esopt.experiments.sweep.results import Results
 from esopt.experiments.sweep.store import Store
@@ -42,7 +42,7 @@ def _write(store: Store, results: Results) -> None:
         settings=_settings_table(results),
         fewest_seeds=statistics.FEWEST_SEEDS,
         regime=figures.regime(results),
-        curves=[figures.learning_curves(results, unit) for unit in dict.fromkeys((results.unit, "seconds"))],
+        curves={unit: figures.learning_curves(results, unit) for unit in dict.fromkeys((results.unit, *budget.COSTS))},
         skills=list(diagnostics.skills(results)),
         writing=list(diagnostics.writing(results)),
         writing_titles=diagnostics.WRITING,

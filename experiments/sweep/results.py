@@ -33,15 +33,6 @@ COLUMNS = (
 )
 _OVERSPENT = 1.1
 _OUR_LIMITS = ("context_truncations", "turn_truncations")  # They are no part of the task.
-_SATURATED = {  # Also by whether there is a target.
-    (saturation.CEILING, False): "The best two have levelled off together. Make the task harder or the budget smaller.",
-    (saturation.FLOOR, False): "None has clearly learned. Make the task easier or the budget larger.",
-    (
-        saturation.CEILING,
-        True,
-    ): "Two are on target by their first evaluation. Raise the target, or evaluate more often.",
-    (saturation.FLOOR, True): "Each misses the target on half of its seeds or more. Lower it, or raise the budget.",
-}
 _STARTS = {
     "random": "from random weights",
     "clean": "from the clean start (learning a new skill)",
@@ -125,12 +116,18 @@ class Results:
         """[., 2]: what was spent, and the `measure`."""
         return np.array([(point[unit], point[self.measure]) for point in run["curve"]])
 
-    def curve_means(self, horizon: int | None) -> dict[str, Estimate]:
-        """Each method's `measure` averaged over the budget. It separates methods that end at the same score."""
+    def common_cost(self, horizon: int | None, unit: str) -> float:
+        """The most that every run at `horizon` has spent."""
+        return min((run["curve"][-1][unit] for run in self.runs_at(horizon)), default=0)
+
+    def curve_means(self, horizon: int | None, unit: str) -> dict[str, Estimate]:
+        """The area under each method's curves up to the `common_cost`, as a mean `measure`."""
+        end = self.common_cost(horizon, unit)
 
         def area(run: dict[str, Any]) -> float:
-            spent, score = self.points(run, self.unit).T
-            return float(np.trapezoid(score, spent) / spent[-1]) if spent[-1] else float(score[-1])
+            spent, score = self.points(run, unit).T
+            grid = np.append(spent[spent < end], end)
+            return float(np.trapezoid(np.interp(grid, spent, score), grid) / end if end else score[-1])
 
         areas = {findings.cell.method: list(map(area, findings.runs.values())) for findings in self.at(horizon)}
         return {method: self._of_scores(values) for method, values in areas.items() if values}
@@ -197,8 +194,8 @@ class Results:
                     "not ranked there. Raise rollout.max_context, or set env.max_turns."
                 )
             if limit := self._saturation(horizon):
-                cause = _SATURATED[limit, self.target is not None]
-                messages.append(f"The methods are {limit}{where}, so this sweep cannot rank them. {cause}")
+                remedy = (saturation.REMEDIES_FOR_SCORES if self.target is None else saturation.REMEDIES_FOR_COSTS)[limit]
+                messages.append(f"The methods are {limit}{where}, so this sweep cannot rank them. {remedy}")
             if failed := sum(run["limits"]["env_errors"] for run in self.runs_at(horizon)):
                 messages.append(f"In the last evaluations{where}, {failed:,} episodes failed, and count as unsolved.")
             if cut := sum(run["limits"]["cut_replies"] for run in self.runs_at(horizon)):

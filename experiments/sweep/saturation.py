@@ -10,6 +10,14 @@ import numpy as np
 from esopt.experiments.sweep.statistics import Estimate
 
 CEILING, FLOOR = "at a ceiling", "at a floor"
+REMEDIES_FOR_SCORES = {
+    CEILING: "The best two have levelled off together. Make the task harder or the budget smaller.",
+    FLOOR: "None has clearly learned. Make the task easier or the budget larger.",
+}
+REMEDIES_FOR_COSTS = {
+    CEILING: "Two are on target by their first evaluation. Raise the target, or evaluate more often.",
+    FLOOR: "Each misses the target on half of its seeds or more. Lower it, or raise the budget.",
+}
 _NEARLY_ALL = 0.95  # Of success.
 _LEVEL = 0.05  # A curve has levelled off if its last third brought no more than this share of its gain.
 

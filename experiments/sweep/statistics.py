@@ -48,6 +48,13 @@ def estimate(
     return Estimate(float(np.median(lows)), float(low), float(high), count, sum(missed))
 
 
+def band(curves: Sequence[np.ndarray]) -> np.ndarray:
+    """[points, 4]: the place, median and interval of `curves`, each [., 2], at the points of the shortest."""
+    places = min(curves, key=lambda curve: curve[-1, 0])[:, 0]
+    values = np.array([np.interp(places, *curve.T) for curve in curves])
+    return np.column_stack([places, [estimate(column)[:3] for column in values.T]])
+
+
 def beats(one: Estimate, other: Estimate, lower_is_better: bool) -> bool:
     if not (one.has_interval and other.has_interval):
         return False

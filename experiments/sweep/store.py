@@ -157,4 +157,5 @@ def _fixed_part(cell: Cell) -> dict[str, Any]:
         "the list of tuning candidates": cell.candidates,
         "sweep.tuning_seeds": cell.tuning_seeds,
         "sweep.tuning_share": cell.tuning_share,
+        "sweep.tuning_tasks": cell.tuning_tasks,
     }

@@ -24,6 +24,7 @@ from esopt.rl.policy_gradient.batch import TrainBatch, ValueTargets
 Parts = dict[str, Params]  # "policy", and those of `Critic.init`. Each has its own optimiser.
 
 _BASELINE_WARMUP = 20
+_adam = functools.lru_cache(maxsize=16)(optax.adam)  # So that a sweep's runs share their compiled updates.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +65,9 @@ class Critic:
     gae_lambda: float = 1.0
     whiten: bool = True
 
-    @functools.cached_property
+    @property
     def optimizers(self) -> dict[str, optax.GradientTransformation]:
-        return {"head": optax.adam(self.head_learning_rate), "critic": optax.adam(self.learning_rate)}
+        return {"head": _adam(self.head_learning_rate), "critic": _adam(self.learning_rate)}
 
     @property
     def value_loss(self) -> ValueLoss:

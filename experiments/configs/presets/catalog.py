@@ -142,6 +142,7 @@ _LOCK_MLP = {
     "sweep.horizons": (0, 256, 1024, 4096),
     "sweep.seeds": tuple(range(9)),  # The fewest whose interval leaves out a seed that sticks at a wrong key.
     "sweep.tuning_seeds": (1000, 1001),
+    "sweep.tuning_tasks": 64,  # Validation tasks are training's, with all their filler.
 }
 
 _GRID = {

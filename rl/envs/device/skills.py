@@ -19,6 +19,7 @@ _CALL_LENGTH, _MOST_READS = 1 + _NAME_LENGTH, 2
 _TOPICS, _SCOPES = 8, 1 + SLATE["misleading"]  # Topics 2n and 2n + 1 are related.
 _ROLES = np.repeat([ROLES.index(role) for role in SLATE], list(SLATE.values()))  # Before the slate is shuffled.
 _HABIT, _SLIP = 0.6, 0.03
+_HASH_FACTOR = 1_000_003
 
 _TAGS = Tags(
     topic=_TOPICS,
@@ -38,13 +39,14 @@ class SkillState(NamedTuple):
     task: jax.Array  # [2] int32, the topic and the scope.
     names: jax.Array  # [16] int32, in the order of `_ROLES`. A name's letters are its digits in base `_LETTERS`.
     bodies: jax.Array  # [16, cases] int32
-    cases: jax.Array  # [horizon + 1] int32
+    cases: jax.Array  # [checked + 1] int32. The last is PAD, for the steps that take any key.
     letters_left: jax.Array  # [] int32, of the name that is being typed.
     typed: jax.Array  # [] int32, that name so far; below 0 once a token was no letter.
     reads: jax.Array  # [] int32
     body: jax.Array  # [cases] int32, the one read last, for the demonstrator.
     steps: jax.Array  # [] int32, the keys pressed so far.
-    right: jax.Array  # [] int32, how many of those were right.
+    right: jax.Array  # [] int32, how many of those were checked and right.
+    trace: jax.Array  # [] uint32, a hash of the task and the actions so far.
 
 
 class Skills:
@@ -60,6 +62,10 @@ class Skills:
     does it see a body. Each of the next `env.horizon` steps (default 48) shows a case and takes a key. The reward is 1
     if all keys were right, so one slip fails the episode even after reading the oracle.
 
+    Two `env.args` make episodes like the paper's. With `checked`, only that many steps show a case, and the rest take
+    any key. `luck` is the share of episodes whose outcome is a coin toss, which depends on all actions in a way that
+    cannot be learned. The best success is then 1 - luck / 2.
+
     The flawed demonstrator reads one particular misleading skill in 60% of tasks, and slips in 3% of steps. The
     `skills` preset trains and evaluates at temperature 1, even with ES, because a greedy policy would never slip.
     """
@@ -68,13 +74,16 @@ class Skills:
     vocab_size = _FIRST_LETTER + _LETTERS
     num_tags = _TAGS.count
 
-    def __init__(self, split: str = "train", horizon: int = 48) -> None:
+    def __init__(self, split: str = "train", horizon: int = 48, checked: int = 10_000, luck: float = 0.0) -> None:
         del split  # Tasks are held out by their seeds.
         built_in.check_number("horizon", horizon, 1, 10_000)
+        built_in.check_number("checked", checked, 1, 10_000)
+        built_in.check_number("luck", luck, 0, 1, float)
+        self._checked, self._luck = min(checked, horizon), luck
         self._horizon, self.max_turns = horizon, horizon + _MOST_READS * _CALL_LENGTH
 
     def reset(self, seed: jax.Array) -> tuple[SkillState, jax.Array]:
-        sizes = [_LETTERS**_NAME_LENGTH, len(_ROLES), self._horizon + 1, len(_ROLES) * (_CASES + 4)]
+        sizes = [_LETTERS**_NAME_LENGTH, len(_ROLES), self._checked + 1, len(_ROLES) * (_CASES + 4)]
         for_names, for_slate, for_cases, rest = jnp.split(
             jax.random.uniform(jax.random.key(seed), (sum(sizes),)), np.cumsum(sizes[:-1])
         )
@@ -88,12 +97,13 @@ class Skills:
         topics = jnp.select([alike, related], [topic, topic ^ 1], unrelated)
         scopes = jnp.where(alike, scope + np.arange(len(_ROLES)), scopes) % _SCOPES
         # The fault is in a case that will come up.
-        fault = jax.nn.one_hot(cases[faults % self._horizon], _CASES, dtype=jnp.int32).at[0].set(0)
+        fault = jax.nn.one_hot(cases[faults % self._checked], _CASES, dtype=jnp.int32).at[0].set(0)
         bodies = jnp.where(alike[:, None], bodies[:1] + fault * (1 + shifts[:, None] % (_KEYS - 1)), bodies) % _KEYS
 
         names, zero = jnp.argsort(for_names)[: len(_ROLES)], jnp.int32(0)
         task, no_body = jnp.stack([topic, scope]), jnp.full(_CASES, PAD)
-        state = SkillState(task, names, bodies, jnp.append(cases, 0), zero, zero, zero, no_body, zero, zero)
+        cases = jnp.append(cases, PAD)
+        state = SkillState(task, names, bodies, cases, zero, zero, zero, no_body, zero, zero, jnp.uint32(seed))
         slate = _TAGS.tokens(
             _SEEN, topic=topics, scope=scopes, first_letter=names // _LETTERS, second_letter=names % _LETTERS
         )
@@ -104,16 +114,19 @@ class Skills:
         calls = (action == _READ) & (state.letters_left == 0) & (state.steps == 0) & (state.reads < _MOST_READS)
         executes, reads = ~calls & (state.letters_left == 0), state.letters_left == 1
         shown = jnp.where(reads & named.any(), state.bodies[named.argmax()], PAD)
+        is_right = (_case(state) != PAD) & (action == state.bodies[0, _case(state)])
         state = state._replace(
             letters_left=jnp.where(calls, _NAME_LENGTH, jnp.maximum(state.letters_left - 1, 0)),
             typed=jnp.where(state.letters_left > 1, typed, 0),
             reads=state.reads + reads,
             body=jnp.where(reads, shown, state.body),
             steps=state.steps + executes,
-            right=state.right + (executes & (action == state.bodies[0, state.cases[state.steps]])),
+            right=state.right + (executes & is_right),
+            trace=state.trace * _HASH_FACTOR + jnp.uint32(action),
         )
-        solved = state.right == self._horizon
-        return state, _prompt(state, shown), solved, state.steps == self._horizon, solved
+        toss, done = jax.random.uniform(jax.random.key(state.trace)), state.steps == self._horizon
+        solved = done & jnp.where(toss < self._luck, toss < self._luck / 2, state.right == self._checked)
+        return state, _prompt(state, shown), solved, done, solved
 
     def skill_read(self, state: SkillState, action: jax.Array) -> tuple[jax.Array, int, int]:
         _, named = _type(state, action)
@@ -131,7 +144,8 @@ class Skills:
         name = candidates[jax.random.categorical(for_choice, jnp.log(chances * fitting))]
         letter = _FIRST_LETTER + jnp.where(state.letters_left == 1, name % _LETTERS, name // _LETTERS)
         slip = (flawed & jax.random.bernoulli(for_slip, _SLIP)) * jax.random.randint(for_key, (), 1, _KEYS)
-        pressed = (state.body[state.cases[state.steps]] + slip) % _KEYS
+        any_key = jax.random.randint(for_key, (), 0, _KEYS)
+        pressed = jnp.where(_case(state) == PAD, any_key, (state.body[_case(state)] + slip) % _KEYS)
         return jnp.select([state.letters_left > 0, state.reads == 0], [letter, _READ], pressed)
 
     def spell(self, tokens: np.ndarray) -> str:
@@ -145,7 +159,12 @@ class Skills:
             lines.append(f"task: topic {prompt['task_topic']}, scope {prompt['task_scope']}. {_READ} reads a skill.")
         if "key_0" in prompt:
             lines.append("body: " + ", ".join(f"case {case} key {prompt[f'key_{case}']}" for case in range(_CASES)))
-        return "\n".join([*lines, f"case {prompt['case']}?" if "case" in prompt else "letter?"])
+        without_case = "letter?" if 0 < prompt["phase"] <= _NAME_LENGTH else "any key?"
+        return "\n".join([*lines, f"case {prompt['case']}?" if "case" in prompt else without_case])
+
+
+def _case(state: SkillState) -> jax.Array:
+    return state.cases[jnp.minimum(state.steps, len(state.cases) - 1)]
 
 
 def _type(state: SkillState, action: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -163,6 +182,6 @@ def _prompt(state: SkillState, body: jax.Array) -> jax.Array:
         task_scope=state.task[1],
         phase=jnp.where(naming, state.letters_left, 3 * started),
         typed=jnp.where(state.letters_left == 1, state.typed, PAD),
-        case=jnp.where(naming, PAD, state.cases[state.steps]),
+        case=jnp.where(naming, PAD, _case(state)),
         **{f"key_{case}": body[case] for case in range(_CASES)},
     )

@@ -47,6 +47,11 @@ def test_from_six_seeds_on_the_coverage_is_95_percent_exactly_or_more_and_no_nar
         assert coverage(seeds, outside) >= 0.95 > coverage(seeds, outside + 1)
 
 
+def test_a_band_reads_all_curves_at_the_points_of_the_shortest():
+    curves = [np.array(points, float) for points in ([(0, 0), (4, 4)], [(0, 0), (1, 3), (2, 3)], [(0, 0), (8, 16)])]
+    assert statistics.band(curves).tolist() == [[0, 0, 0, 0], [1, 2, 1, 3], [2, 3, 2, 4]]
+
+
 def test_a_real_difference_is_found():
     rng = np.random.default_rng(0)
     pairs = ({"a": statistics.estimate(a), "b": statistics.estimate(b + 4)} for a, b in rng.normal(size=(200, 2, 5)))

@@ -14,6 +14,8 @@ from esopt.experiments import train
 from esopt.experiments.run import storage
 from esopt.experiments.sweep import cell as cells
 from esopt.experiments.sweep import plan, variance
+from esopt.experiments.sweep.results import Results
+from esopt.experiments.sweep.store import Store
 from esopt.launch import cli
 from esopt.rl import seeds
 from tests.support import runs
@@ -27,6 +29,7 @@ SWEEP = {
     "sweep.horizons": [1, 2],
     "sweep.seeds": [0, 1],
     "sweep.trials": 2,
+    "sweep.tuning_tasks": 24,
     "sweep.variance_batches": 4,
     "sweep.isolate": False,
 }
@@ -74,15 +77,27 @@ def test_tuning_sees_neither_the_reported_seeds_nor_their_tasks(finished):
         assert tuning["chosen"].items() <= json.loads((cell / "seed-0" / "config.json").read_text())["config"].items()
         for trial in (cell / "trial-0-seed-1000", cell / "trial-1-seed-1000"):
             tasks = [json.loads(line)["task_seed"] for line in (trial / "episodes.jsonl").read_text().splitlines()]
-            assert min(tasks) >= seeds.FIRST_VALIDATION_SEED
+            assert min(tasks) >= seeds.FIRST_VALIDATION_SEED and runs.metrics(trial)[-1]["eval/episodes"] == 24
+        assert runs.metrics(cell / "seed-0")[-1]["eval/episodes"] != 24
 
 
 @pytest.mark.draws
 def test_the_report_stands_alone_and_keeps_text_as_text(finished):
     page = esopt.report(finished).read_text()
     assert "&lt;script&gt;alert(1)" in page and "<script" not in page and "://" not in page
-    assert page.count("<img") == page.count('<img src="data:') == 4
+    assert page.count("<img") == page.count('<img src="data:') == 5
     assert page.count("too few seeds") == 2 and "from random weights" in page
+
+
+def test_areas_are_taken_up_to_the_cost_that_every_run_reached(finished):
+    results = Results(Store(finished))
+    curves = {"es": [(0, 0.0), (1, 0.2), (3, 1.0)], "grpo": [(0, 0.0), (2, 0.8)]}
+    for findings in results.at(1):
+        for run in findings.runs.values():
+            run["curve"] = [{"seconds": spent, "success": score} for spent, score in curves[findings.cell.method]]
+    areas = results.curve_means(1, "seconds")
+    assert results.common_cost(1, "seconds") == 2
+    assert (areas["es"].median, areas["grpo"].median) == pytest.approx((0.25, 0.4))
 
 
 def test_a_resume_does_only_what_is_missing(finished, tmp_path, monkeypatch):

@@ -198,3 +198,22 @@ def test_only_the_oracles_body_solves_a_task_and_only_a_read_shows_it():
         unlisted = next(name for name in itertools.product(range(5), repeat=2) if name not in names)
         assert attempt(state, unlisted)[0] == attempt(state, (-3, 1))[0] == "unadvertised"
     assert len(oracle_places) > 1
+
+
+@pytest.mark.parametrize(("luck", "best", "worst"), [(0, 1, 0), (0.8, 0.6, 0.4)])
+def test_only_the_checked_keys_and_luck_decide_a_long_episode(luck, best, worst):
+    env = skills.Skills(horizon=12, checked=3, luck=luck)
+
+    def play(seed, key, slips):
+        def take_turn(state, key):
+            action = (env.demonstrate(state, key, False) + (slips & (state.steps == 2))) % env.vocab_size
+            state, _, reward, done, _ = env.step(state, action)
+            return state, (reward, done)
+
+        return jax.lax.scan(take_turn, env.reset(seed)[0], jax.random.split(key, 3 + 12))[1]
+
+    keys, play_all = jax.random.split(jax.random.key(0), 2000), jax.jit(jax.vmap(play, (None, 0, None)))
+    for slips, success in [(False, best), (True, worst)]:
+        rewards, done = play_all(np.uint32(7), keys, slips)  # One task, so luck must differ within a group.
+        assert done[:, -1].all() and not done[:, :-1].any() and not rewards[:, :-1].any()
+        assert rewards[:, -1].mean() == pytest.approx(success, abs=0.04 * luck / 0.8)
