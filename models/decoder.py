@@ -161,12 +161,16 @@ def forward(
 
 
 def forward_tagged(
-    architecture: Architecture, weights: Weights, tagged: jax.Array, cache: Cache
+    architecture: Architecture, weights: Weights, tagged: jax.Array, cache: Cache, needs_gradient: bool = True
 ) -> tuple[jax.Array, Cache]:
-    """Appends `tagged` [P, B, T, 1 + F] to `cache`, and returns hidden states [P, B, T, D] with it."""
+    """Appends `tagged` [P, B, T, 1 + F] to `cache`, and returns hidden states [P, B, T, D] with it.
+
+    Without a gradient, attention skips the part of a long cache that is still empty.
+    """
     chex.assert_shape(tagged, (*cache.length.shape, None, None))
     valid = sharding.by_rows(tagged[..., 0] != PAD)
-    positions = attention.locate(architecture, cache.length, valid)
+    by_view = attention.locate(architecture, cache.length, valid)
+    positions = tuple(dataclasses.replace(each, needs_gradient=needs_gradient) for each in by_view)
     hidden, states = forward(architecture, weights, tagged, positions, cache.layers)
     return hidden, Cache(sharding.by_rows(cache.length + valid.sum(-1)), states)
 

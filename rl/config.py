@@ -45,7 +45,9 @@ class EnvConfig(Options):
         takes_code=True,
     )
     tools: tuple[str, ...] = option(
-        (), "Tools for a text environment's agent: python, shell (both sandboxed) or FILE.py:function.", takes_code=True
+        (),
+        "Tools for a text environment's agent: python, shell (both sandboxed), read_skill or FILE.py:function.",
+        takes_code=True,
     )
     tool_turns: int = option(20, "Turns with tool calls that an episode may take beyond max_turns.", at_least=1)
     tool_timeout: float = option(60.0, "Seconds until the model is told that a tool hangs.", above=0, resumable=True)

@@ -6,6 +6,7 @@ from esopt.core.errors import UserError
 from esopt.experiments.configs.schema import GROUP_OF, PROMPT_LEARNERS, Config, eval_sets, parts
 from esopt.rl.config import SANDBOX_TOOLS, TOOL_OF
 from esopt.rl.envs import registry
+from esopt.rl.envs.skills.skill_reads import READ_SKILL
 from esopt.rl.policy_gradient.add_ons import ADD_ONS
 
 if TYPE_CHECKING:
@@ -76,6 +77,8 @@ def _check_one_environment(config: Config) -> None:
         )
     if config.env.tools and (algorithm == "eoh" or registry.is_on_device(config.env)):
         raise UserError(f"Only the agent of a text environment can call env.tools, and {name} is none. Leave them out.")
+    if READ_SKILL in config.env.tools and config.env.skills is None:
+        raise UserError(f"{READ_SKILL} has no skills to read. Set --config.env.skills=FOLDER, or leave the tool out.")
     if TOOL_OF.get(name.lower()) == "sandbox" and set(config.env.tools) & set(SANDBOX_TOOLS):
         raise UserError(f"{name} has its own python and shell. For native calls, set --config.env.args.native=true.")
     if algorithm == "eoh" and (config.env.prompt_file or config.env.skills):

@@ -70,7 +70,9 @@ def run(store: Store, cell: Cell, only_start: bool = False) -> bool:
         return False
     for seed in cell.seeds if tuning else ():
         folder, config = store.run(cell, seed), cell.config(tuning["chosen"] | {"seed": seed})
-        attempt(f"seed {seed}", store.result(folder), _train, config, folder)
+        is_new = not store.result(folder).exists()  # The weights of earlier runs were meant to be kept.
+        if attempt(f"seed {seed}", store.result(folder), _train, config, folder) and is_new and not cell.keep_weights:
+            storage.remove(Workdir(folder).checkpoints)
     if _needs_variance(store, cell):
         path = store.note(cell, "variance")
         path.unlink(missing_ok=True)

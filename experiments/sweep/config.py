@@ -34,12 +34,17 @@ class SweepConfig(Options):
     )
     tuning_seeds: tuple[int, ...] = option((1000,), "The seeds of each tuning trial.", at_least=0, at_most=2**31 - 1)
     tuning_share: float = option(1.0, "A tuning trial's budget, as a share of a reported run's.", above=0, at_most=1)
-    tuning_tasks: int | None = option(None, "The tasks that score a trial. Unset: eval_tasks.", at_least=1, at_most=10**6)
+    tuning_tasks: int | None = option(
+        None, "The tasks that score a trial. Unset: eval_tasks.", at_least=1, at_most=10**6
+    )
     variance_batches: int = option(
         0,
         "The number of independent estimates from which each cell measures the gradient's variance: at least 4, or 0 "
         "to skip it. Cells with an add-on or a function of your own are skipped.",
         at_least=0,
+    )
+    keep_weights: bool = option(
+        True, "Keep the last checkpoint of each finished run, to evaluate or export it later.", resumable=True
     )
     isolate: bool = option(
         True,

@@ -64,12 +64,13 @@ def draw_regime(axes: Axes, results: Results) -> None:
             highs = np.where(np.isinf(highs), results.settings["budget.amount"], highs)
             axes.plot(places, medians, "o-", markersize=4, **_style(results, method))
             axes.vlines(places, lows, highs, color=_style(results, method)["color"])
-    for each in results.crossings():
+    for number, each in enumerate(results.crossings(), 1):
         run = np.log1p(np.array(results.horizons, float))
         middle, low, high = np.interp(np.log1p([each.horizon, each.low, each.high]), run, range(len(run)))
-        colour = _style(results, each.behind)["color"]
-        axes.axvline(middle, color=colour, linestyle=":", label=f"{each.ahead} overtakes {each.behind}")
-        axes.axvspan(low, high, color=colour, alpha=0.1, linewidth=0)
+        # Along the foot of the panel, one above the other, since their intervals may overlap.
+        style = {"color": _style(results, each.behind)["color"], "transform": axes.get_xaxis_transform()}
+        axes.plot([low, high], [0.04 * number] * 2, "|:", **style)
+        axes.plot(middle, 0.04 * number, "D", markersize=5, label=f"{each.ahead} overtakes {each.behind}", **style)
     if results.measure == "success":
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     elif results.target is not None and any(estimate.median > 0 for row in estimates for estimate in row.values()):

@@ -62,6 +62,7 @@ class Cell:
     seeds: list[int]
     variance_batches: int
     tuning_tasks: int | None = None
+    keep_weights: bool = True
 
     @property
     def name(self) -> str:
@@ -267,6 +268,7 @@ def _cell(method: str, horizon: int | None, config: Config) -> Cell:
         tuning_share=sweep.tuning_share,
         tuning_tasks=sweep.tuning_tasks,
         task_digests=manifest.task_digests(config),
+        keep_weights=sweep.keep_weights,
         seeds=list(sweep.seeds),
         variance_batches=sweep.variance_batches if algorithm.gradient_estimator() else 0,
     )

@@ -194,8 +194,8 @@ class Results:
                     "not ranked there. Raise rollout.max_context, or set env.max_turns."
                 )
             if limit := self._saturation(horizon):
-                remedy = (saturation.REMEDIES_FOR_SCORES if self.target is None else saturation.REMEDIES_FOR_COSTS)[limit]
-                messages.append(f"The methods are {limit}{where}, so this sweep cannot rank them. {remedy}")
+                remedies = saturation.REMEDIES_FOR_SCORES if self.target is None else saturation.REMEDIES_FOR_COSTS
+                messages.append(f"The methods are {limit}{where}, so this sweep cannot rank them. {remedies[limit]}")
             if failed := sum(run["limits"]["env_errors"] for run in self.runs_at(horizon)):
                 messages.append(f"In the last evaluations{where}, {failed:,} episodes failed, and count as unsolved.")
             if cut := sum(run["limits"]["cut_replies"] for run in self.runs_at(horizon)):

@@ -95,7 +95,7 @@ def _play(
         return jnp.repeat(array, rows[1] // tasks, axis=1)
 
     def take_turn(carry: _Carry, turn: jax.Array) -> tuple[_Carry, tuple[Any, ...]]:
-        hidden, cache = decoder.forward_tagged(architecture, weights, carry.unread, carry.cache)
+        hidden, cache = decoder.forward_tagged(architecture, weights, carry.unread, carry.cache, needs_gradient=False)
         hidden = jnp.sum(hidden, axis=2, where=last_token(carry.unread)[..., None])
         turn_keys = fold_each(keys.ravel(), jnp.full(keys.size, turn)).reshape(keys.shape)
         action, logprob = sampling.sample(decoder.logits(architecture, weights, hidden), turn_keys, config)
@@ -250,7 +250,8 @@ class DeviceEngine:
             return episode
         spell = getattr(self.env.env, "spell", lambda tokens: " ".join(map(str, tokens[:, 0])))
         tagged, replies = np.column_stack([episode.tokens, episode.tags]), episode.tokens[episode.action_mask]
-        seen = (tagged[~episode.action_mask & (episode.turns == turn)] for turn in range(len(replies)))
+        shown = ~episode.action_mask
+        seen = np.split(tagged[shown], np.searchsorted(episode.turns[shown], range(1, len(replies) + 1)))[:-1]
         try:
             observations = tuple(str(spell(tokens)) if len(tokens) else "" for tokens in seen)
         except Exception as error:

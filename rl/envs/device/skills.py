@@ -62,9 +62,9 @@ class Skills:
     does it see a body. Each of the next `env.horizon` steps (default 48) shows a case and takes a key. The reward is 1
     if all keys were right, so one slip fails the episode even after reading the oracle.
 
-    Two `env.args` make episodes like the paper's. With `checked`, only that many steps show a case, and the rest take
-    any key. `luck` is the share of episodes whose outcome is a coin toss, which depends on all actions in a way that
-    cannot be learned. The best success is then 1 - luck / 2.
+    Two `env.args` make episodes like the paper's. With `checked`, only that many steps show a case. The rest show
+    nothing and take any key. `luck` is the share of episodes whose outcome is a coin toss, which depends on all
+    actions in a way that cannot be learned. The best success is then 1 - luck / 2.
 
     The flawed demonstrator reads one particular misleading skill in 60% of tasks, and slips in 3% of steps. The
     `skills` preset trains and evaluates at temperature 1, even with ES, because a greedy policy would never slip.
@@ -126,7 +126,7 @@ class Skills:
         )
         toss, done = jax.random.uniform(jax.random.key(state.trace)), state.steps == self._horizon
         solved = done & jnp.where(toss < self._luck, toss < self._luck / 2, state.right == self._checked)
-        return state, _prompt(state, shown), solved, done, solved
+        return state, jnp.where(state.steps > self._checked, PAD, _prompt(state, shown)), solved, done, solved
 
     def skill_read(self, state: SkillState, action: jax.Array) -> tuple[jax.Array, int, int]:
         _, named = _type(state, action)
@@ -144,8 +144,7 @@ class Skills:
         name = candidates[jax.random.categorical(for_choice, jnp.log(chances * fitting))]
         letter = _FIRST_LETTER + jnp.where(state.letters_left == 1, name % _LETTERS, name // _LETTERS)
         slip = (flawed & jax.random.bernoulli(for_slip, _SLIP)) * jax.random.randint(for_key, (), 1, _KEYS)
-        any_key = jax.random.randint(for_key, (), 0, _KEYS)
-        pressed = jnp.where(_case(state) == PAD, any_key, (state.body[_case(state)] + slip) % _KEYS)
+        pressed = (jnp.where(_case(state) == PAD, 0, state.body[_case(state)]) + slip) % _KEYS
         return jnp.select([state.letters_left > 0, state.reads == 0], [letter, _READ], pressed)
 
     def spell(self, tokens: np.ndarray) -> str:

@@ -73,7 +73,9 @@ class WithTools:
         self._instance, self._has_moved = Instance(self._make), False
         self._env = self._on_thread(lambda env: env)
         named = [
-            getattr(self._sandboxed, name) if name in SANDBOX_TOOLS else _load(name) for name in self._config.tools
+            getattr(self._sandboxed, name) if name in SANDBOX_TOOLS else _load(name)
+            for name in self._config.tools
+            if name != READ_SKILL  # `WithSkills` lists it.
         ]
         made = [tool.make(given, self._env) for given in (*tool.listed(self._env), *named)]
         self._tools = {each.schema["name"]: each for each in made}
@@ -181,7 +183,8 @@ class WithTools:
 
 def _load(address: str) -> Any:
     if ":" not in address:
-        raise UserError(f"Unknown tool {address!r}. Set env.tools to {', '.join(SANDBOX_TOOLS)} or FILE.py:function.")
+        known = ", ".join((*SANDBOX_TOOLS, READ_SKILL))
+        raise UserError(f"Unknown tool {address!r}. Set env.tools to {known} or FILE.py:function.")
     return user_code.load(address)
 
 

@@ -116,6 +116,13 @@ def test_a_resume_does_only_what_is_missing(finished, tmp_path, monkeypatch):
     assert runs.snapshot(workdir) == before
 
 
+def test_weights_are_dropped_only_from_runs_that_end_with_that_setting(finished, tmp_path):
+    workdir = shutil.copytree(finished, tmp_path / "copy")
+    more = {"sweep.methods": ["es"], "sweep.horizons": [1], "sweep.seeds": [0, 1, 2], "sweep.keep_weights": False}
+    assert len(esopt.sweep(runs.small(**SWEEP | more), workdir)) == 3
+    assert sorted(path.parent.name for path in workdir.glob("cells/es-1/*/checkpoints")) == ["seed-0", "seed-1"]
+
+
 @pytest.mark.parametrize(("first", "then"), [(1.0, 0.5), (0.5, 1.0)])
 def test_a_resume_cannot_switch_an_add_on(tmp_path, first, then):
     settings = ALONE | {"sweep.methods": ["grpo"], "sweep.horizons": [1], "steps": 1}

@@ -5,6 +5,7 @@ import itertools
 import random
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -207,6 +208,7 @@ def test_only_the_checked_keys_and_luck_decide_a_long_episode(luck, best, worst)
     def play(seed, key, slips):
         def take_turn(state, key):
             action = (env.demonstrate(state, key, False) + (slips & (state.steps == 2))) % env.vocab_size
+            action = jnp.where(state.steps < 3, action, jax.random.randint(key, (), 0, env.vocab_size))
             state, _, reward, done, _ = env.step(state, action)
             return state, (reward, done)
 

@@ -280,6 +280,17 @@ def test_a_skill_is_read_by_a_native_call(equip, model):
     assert model.chat.decode(written[read.call.start : read.call.stop]) == reading and episode.success
 
 
+def test_read_skill_can_be_the_only_tool(tmp_path):
+    (tmp_path / "SKILL.md").write_text("---\nname: sums\ndescription: Helps.\n---\nCount.")
+    config = esopt.load_config("quickstart", {"env.tools": "read_skill"})
+    with pytest.raises(esopt.UserError, match="read_skill has no skills"):
+        esopt.train(config, tmp_path / "run")
+    with engines.open_env(esopt.load_config(config, {"env.skills": tmp_path}), "train") as pool:
+        assert [each["function"]["name"] for each in pool.reset({0: 0})[0].tools] == ["read_skill"]
+        (read,) = pool.step({0: call("read_skill", name="sums")})[0].observation
+        assert read["content"].endswith("Count.")
+
+
 @pytest.mark.parametrize(
     "changes", [{"env.name": "qa", "env.tools": "python,shell"}, {"env.args.native": True}], ids=str
 )

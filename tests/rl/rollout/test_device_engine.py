@@ -13,6 +13,7 @@ from esopt.core.errors import UserError
 from esopt.models import logprobs, small
 from esopt.models.architecture import read_architecture
 from esopt.models.config import SamplingConfig, SmallConfig
+from esopt.models.sampler import buckets
 from esopt.population import NoisyPopulation
 from esopt.rl import trajectory
 from esopt.rl.config import EnvConfig
@@ -75,6 +76,19 @@ def test_the_scan_equals_a_turn_by_turn_loop_with_the_slow_decoder(name, heads, 
             assert np.column_stack([episode.tokens, episode.tags]).tolist() == tagged
             assert (episode.rewards.tolist(), episode.turns.tolist(), episode.success) == (rewards, turns, success)
             np.testing.assert_allclose(episode.logprobs[episode.action_mask], logprobs, atol=1e-4)
+
+
+def test_a_cache_that_is_read_in_spans_gives_the_slow_decoders_logprobs():
+    engine, params = engine_and_params("skills", horizon=90, args={"checked": 3})
+    ((episode, *_),) = engine.run(Unperturbed(params), SEEDS, KEY)
+    rows = scipy.special.log_softmax(
+        tiny.slow_logits(engine.architecture, params, episode.tokens, episode.tags) / 0.8, 1
+    )
+    actions = np.flatnonzero(episode.action_mask)
+    assert engine.env.tokens > 2 * buckets.CPU.span and buckets.CPU.span < len(episode.tokens) < 120
+    np.testing.assert_allclose(episode.logprobs[actions], rows[actions - 1, episode.tokens[actions]], atol=1e-4)
+    shown = [text for text in episode.observations if text]
+    assert len(episode.observations) == len(actions) > 80 > len(shown) and shown[-1] == "any key?"
 
 
 def test_without_heads_the_trainer_scores_what_was_sampled_and_only_the_dial_matters():
