@@ -149,21 +149,24 @@ def _tune(store: Store, cell: Cell) -> dict[str, Any]:
     shared = {"eval_split": "validation", "budget.amount": amount, "collapse.every": 0}
     if cell.tuning_tasks:
         shared["eval_tasks"] = cell.tuning_tasks
-    if budgeted.target_reward is None:
+    if (target := budgeted.target_reward) is None:
         shared |= {"budget.evaluations": 0, "eval_every": 0}
     trials: list[dict[str, Any]] = []
     for number, candidate in enumerate(cell.candidates):
         trials.append({"overrides": candidate})
         try:
-            ends = []
+            ends, misses = [], 0
             for seed in cell.tuning_seeds:
                 folder, config = store.trial(cell, number, seed), cell.config(candidate | shared | {"seed": seed})
                 ends.append(_cached(store.result(folder), _train, config, folder)["curve"][-1])
                 storage.remove(Workdir(folder).checkpoints)
-            if (target := budgeted.target_reward) is not None:  # A run that misses it is charged its whole budget.
-                ends = [end if end["reward"] >= target else end | {budgeted.unit: amount} for end in ends]
+                if target is not None and ends[-1]["reward"] < target:
+                    ends[-1][budgeted.unit], misses = amount, misses + 1
+                    if any(misses > other.get("misses", misses) for other in trials):
+                        break  # It has lost, whatever the other seeds do.
             keys = [key for key in ends[0] if all(key in end for end in ends)]
             trials[-1] |= {key: statistics.fmean(end[key] for end in ends) for key in keys}
+            trials[-1] |= {} if target is None else {"misses": misses}
         except Diverged as error:
             trials[-1]["failure"] = str(error)
             progress.say(f"{cell.name}, trial {number}, diverged.")
@@ -173,10 +176,11 @@ def _tune(store: Store, cell: Cell) -> dict[str, Any]:
     if cell.settings["algorithm"] not in GROUP_OF and len(finished) == len(trials) > 1:
         _check_trials_differ(store, cell)
 
-    def merit(trial: dict[str, Any]) -> tuple[float, float]:
-        if budgeted.target_reward is None:
+    def merit(trial: dict[str, Any]) -> tuple[float, ...]:
+        if target is None:
             return trial["success"] if all("success" in each for each in finished) else 0, trial["reward"]
-        return -trial[budgeted.unit], trial["reward"]
+        # A miss might never have arrived, so no luck on another seed makes up for it.
+        return -trial["misses"], -trial[budgeted.unit], trial["reward"]
 
     return {"chosen": max(finished, key=merit)["overrides"] if finished else {}, "trials": trials}
 

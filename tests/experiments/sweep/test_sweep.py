@@ -158,6 +158,23 @@ def test_only_a_trial_that_diverges_loses_for_good(finished, tmp_path, monkeypat
     assert tuning["trials"][0]["failure"] == "NaN" and tuning["chosen"] == tuning["trials"][1]["overrides"]
 
 
+def test_tuning_prefers_a_slow_candidate_to_one_that_is_fast_or_never_arrives(tmp_path, monkeypatch):
+    needed = [(900, 900), (10, None), (None, 10), (800, 800)]  # Episodes, by candidate and tuning seed.
+    ran = []
+
+    def pretend(config, folder):
+        ran.append((int(folder.name.split("-")[1]), config.seed))
+        episodes = needed[ran[-1][0]][config.seed - 1000]
+        return {"curve": [{"episodes": episodes or 1000, "reward": 1.0 if episodes else 0.5}]}
+
+    monkeypatch.setattr(cells, "_train", pretend)
+    changes = {"sweep.trials": 4, "sweep.tuning_seeds": [1000, 1001], "budget.amount": 1000, "budget.target_reward": 1}
+    cell = plan.cells(esopt.load_config(runs.small(**ALONE | changes)))[0]
+    tuning = cells._tune(Store(tmp_path), cell)
+    assert tuning["chosen"] == cell.candidates[3] and [trial["misses"] for trial in tuning["trials"]] == [0, 1, 1, 0]
+    assert len(ran) == 7 and (2, 1001) not in ran
+
+
 @pytest.mark.draws
 def test_a_failed_cell_is_reported_and_the_rest_kept_in_a_whole_sweep_and_in_parts(tmp_path, monkeypatch):
     monkeypatch.setenv("FRAGILE", "raise")
