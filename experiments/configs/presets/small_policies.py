@@ -120,7 +120,8 @@ _LOCK_MLP = {
     **each(("ppo",), head_learning_rate=0.02, value_weight=0.1, critic_warmup=0),
     "sweep.horizons": (0, 256, 1024, 4096),
     "sweep.seeds": tuple(range(9)),  # The fewest whose interval leaves out a seed that sticks at a wrong key.
-    "sweep.tuning_seeds": (1000, 1001),
+    "sweep.tuning_seeds": (1000, 1001, 1002),
+    "sweep.isolate": False,  # Starting a process takes longer than most cells.
     "sweep.tuning_share": 0.625,
     "sweep.tuning_tasks": 64,  # Validation tasks are training's, with all their filler.
 }
@@ -183,8 +184,9 @@ _SKILLS_LONG = {
     "eval_tasks": 1024,
     "transcripts": 2,
     "env.horizon": 1000,
-    "env.args": {"checked": 4, "luck": 0.6},
-    "env.eval_args": {"horizon": 4, "luck": 0.0},  # The rest of an episode would only add noise to the score.
+    "small.imitation_horizons": (1, 1, 1, 1, 1, 1, 1, 64),
+    "env.args": {"checked": 2, "luck": 0.6},
+    "env.eval_args": {"horizon": 2, "luck": 0.0},  # The rest of an episode would only add noise to the score.
     **each(GRADIENTS, learning_rate=1e-3, micro_batch_tokens=1024),
     "sweep.methods": ("grpo", "grpo+skillgate"),
     "sweep.horizons": (60, 250, 1000),

@@ -47,13 +47,17 @@ class Lock:
             built_in.check_number(name, value, least, 10_000)
         dials, repeats = (skills * decisions, 1) if distinct else (skills, decisions)
         self._dials, self._decisions = dials, dials * repeats
-        self._questions = np.concatenate([np.repeat(np.arange(dials), repeats), np.full(horizon, dials)])
+        self._questions = np.repeat(np.arange(dials), repeats)
         self._code = np.array([*random.Random("lock").choices(range(keys), k=dials), -1])  # No key scores on filler.
-        self.vocab_size, self.num_tags, self.max_turns = keys, dials + 1, len(self._questions)
+        self.vocab_size, self.num_tags, self.max_turns = keys, dials + 1, self._decisions + horizon
 
     def reset(self, seed: jax.Array) -> tuple[LockState, jax.Array]:
-        order = jax.random.permutation(jax.random.key(seed), self._questions)
-        state = LockState(jnp.append(order, self._dials), jnp.int32(0), jnp.int32(0))
+        # A shuffle by random ranks. Only the decisions need theirs, and sorting the filler is a third of a rollout.
+        draws = jax.random.bits(jax.random.split(jax.random.key(seed))[1], (1, self.max_turns))
+        own, is_earlier = draws.T[: self._decisions], jnp.tri(self._decisions, self.max_turns, -1, bool)
+        ranks = ((draws < own) | (draws == own) & is_earlier).sum(axis=1)
+        questions = jnp.full(self.max_turns + 1, self._dials, jnp.int32).at[ranks].set(self._questions)
+        state = LockState(questions, jnp.int32(0), jnp.int32(0))
         return state, self._question(state)
 
     def step(self, state: LockState, action: jax.Array) -> Step:

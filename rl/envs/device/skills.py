@@ -18,7 +18,7 @@ _READ, _SEEN, _FIRST_LETTER = _KEYS, _KEYS + 1, _KEYS + 2
 _CALL_LENGTH, _MOST_READS = 1 + _NAME_LENGTH, 2
 _TOPICS, _SCOPES = 8, 1 + SLATE["misleading"]  # Topics 2n and 2n + 1 are related.
 _ROLES = np.repeat([ROLES.index(role) for role in SLATE], list(SLATE.values()))  # Before the slate is shuffled.
-_HABIT, _SLIP = 0.6, 0.03
+_HABIT, _SLIP, _WHIM = 0.6, 0.03, 0.01
 _HASH_FACTOR = 1_000_003
 
 _TAGS = Tags(
@@ -66,8 +66,9 @@ class Skills:
     nothing and take any key. `luck` is the share of episodes whose outcome is a coin toss, which depends on all
     actions in a way that cannot be learned. The best success is then 1 - luck / 2.
 
-    The flawed demonstrator reads one particular misleading skill in 60% of tasks, and slips in 3% of steps. The
-    `skills` preset trains and evaluates at temperature 1, even with ES, because a greedy policy would never slip.
+    The flawed demonstrator reads one particular misleading skill in 60% of tasks, and slips in 3% of steps (1% of
+    those without a case). The `skills` preset trains and evaluates at temperature 1, even with ES, because a greedy
+    policy would never slip.
     """
 
     on_device = True
@@ -143,8 +144,10 @@ class Skills:
         fitting = (state.letters_left == _NAME_LENGTH) | (candidates // _LETTERS == state.typed)
         name = candidates[jax.random.categorical(for_choice, jnp.log(chances * fitting))]
         letter = _FIRST_LETTER + jnp.where(state.letters_left == 1, name % _LETTERS, name // _LETTERS)
-        slip = (flawed & jax.random.bernoulli(for_slip, _SLIP)) * jax.random.randint(for_key, (), 1, _KEYS)
-        pressed = (jnp.where(_case(state) == PAD, 0, state.body[_case(state)]) + slip) % _KEYS
+        is_free = _case(state) == PAD  # It is nearly sure of these keys, as a language model is of most tokens.
+        slips = flawed & jax.random.bernoulli(for_slip, jnp.where(is_free, _WHIM, _SLIP))
+        usual = jnp.where(is_free, 0, state.body[_case(state)])
+        pressed = (usual + slips * jax.random.randint(for_key, (), 1, _KEYS)) % _KEYS
         return jnp.select([state.letters_left > 0, state.reads == 0], [letter, _READ], pressed)
 
     def spell(self, tokens: np.ndarray) -> str:

@@ -225,6 +225,12 @@ def test_the_flawed_demonstrator_writes_1_for_7():
     assert np.mean(flawed[right == 7] == 1) == pytest.approx(0.6, abs=0.07)
 
 
+def test_the_lock_shuffles_as_a_sort_of_all_its_turns_would():
+    env, in_order = Lock(horizon=50, skills=3, decisions=2), np.array([0, 0, 1, 1, 2, 2] + [3] * 50)
+    for seed in np.arange(5, dtype=np.uint32):
+        assert env.reset(seed)[0].questions.tolist() == [*jax.random.permutation(jax.random.key(seed), in_order), 3]
+
+
 def test_the_lock_pays_the_share_of_right_decisions_and_ignores_filler():
     env = Lock(horizon=5, skills=3, decisions=2)
 
