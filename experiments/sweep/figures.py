@@ -108,7 +108,7 @@ def learning_curves(results: Results, unit: str) -> Figure:
             _draw_seeds(axes, results, findings.cell.method, curves)
         _mark_costs(axes, unit)
         if results.measure == "success":
-            axes.set_ylim(np.clip(axes.get_ylim(), -0.01, 1.01))
+            axes.set_ylim(*np.clip(axes.get_ylim(), -0.01, 1.01))
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     for axes in grid[::columns]:
         axes.set_ylabel(f"{results.tasks} {results.measure}")

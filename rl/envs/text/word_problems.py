@@ -24,7 +24,7 @@ _FOR_THE_FORMAT = 0.1
 
 
 def _problem(rng: random.Random) -> tuple[str, int]:
-    (question, solve), name, things = map(rng.choice, (_KINDS, _NAMES, _THINGS))
+    (question, solve), name, things = rng.choice(_KINDS), rng.choice(_NAMES), rng.choice(_THINGS)
     small, large = sorted(rng.sample(range(12, 100), 2))
     return question.format(name, things, large=large, small=small), solve(large, small)
 
