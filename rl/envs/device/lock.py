@@ -25,6 +25,7 @@ class Lock:
     in. A tag names the dial, and the action is a key. The reward comes at the end and is the share of right decisions;
     success means that all were right. Tasks differ only in the order of their turns, so evaluation holds out orders,
     not the combination. With `"distinct": true`, each of a skill's decisions is a dial of its own, and is asked once.
+    All filler has one tag, unless `fillers` sets more, which then take turns.
 
     Each filler turn adds a term of pure noise to a policy gradient, and none to ES. Each skill adds a direction that ES
     must find by chance. The `lock` and `lock_mlp` presets sweep the filler turns. To sweep the skills instead, add
@@ -41,18 +42,19 @@ class Lock:
         decisions: int = 4,
         keys: int = 4,
         distinct: bool = False,
+        fillers: int = 1,
     ) -> None:
         del split  # Orders are held out by their seeds.
-        for name, value, least in [("skills", skills, 1), ("decisions", decisions, 1), ("keys", keys, 2)]:
-            built_in.check_number(name, value, least, 10_000)
+        for name, value in {"skills": skills, "decisions": decisions, "keys": keys, "fillers": fillers}.items():
+            built_in.check_number(name, value, 2 if name == "keys" else 1, 10_000)
         dials, repeats = (skills * decisions, 1) if distinct else (skills, decisions)
-        self._dials, self._decisions = dials, dials * repeats
+        self._dials, self._decisions, self._fillers = dials, dials * repeats, fillers
         self._questions = np.repeat(np.arange(dials), repeats)
         self._code = np.array([*random.Random("lock").choices(range(keys), k=dials), -1])  # No key scores on filler.
-        self.vocab_size, self.num_tags, self.max_turns = keys, dials + 1, self._decisions + horizon
+        self.vocab_size, self.num_tags, self.max_turns = keys, dials + fillers, self._decisions + horizon
 
     def reset(self, seed: jax.Array) -> tuple[LockState, jax.Array]:
-        # A shuffle by random ranks. Only the decisions need theirs, and sorting the filler is a third of a rollout.
+        # A shuffle by random ranks. Only the decisions need theirs, and sorting long filler is slow.
         draws = jax.random.bits(jax.random.split(jax.random.key(seed))[1], (1, self.max_turns))
         own, is_earlier = draws.T[: self._decisions], jnp.tri(self._decisions, self.max_turns, -1, bool)
         ranks = ((draws < own) | (draws == own) & is_earlier).sum(axis=1)
@@ -72,10 +74,11 @@ class Lock:
         return jnp.where(right < 0, jax.random.randint(key, (), 0, self.vocab_size), (right + slip) % self.vocab_size)
 
     def spell(self, tokens: np.ndarray) -> str:
-        return " ".join("filler" if dial == self._dials else f"dial {dial}?" for dial in tokens[:, 1])
+        return " ".join("filler" if dial >= self._dials else f"dial {dial}?" for dial in tokens[:, 1])
 
     def _right_key(self, state: LockState) -> jax.Array:
         return jnp.asarray(self._code)[state.questions[state.turn]]
 
     def _question(self, state: LockState) -> jax.Array:
-        return jnp.array([[0, state.questions[state.turn]]])
+        dial = state.questions[state.turn]
+        return jnp.array([[0, dial + (dial == self._dials) * (state.turn % self._fillers)]])

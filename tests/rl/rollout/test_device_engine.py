@@ -246,3 +246,12 @@ def test_the_lock_pays_the_share_of_right_decisions_and_ignores_filler():
     state, rewards, success = play(env, 0, policy(1, wrong_dial=2))
     assert rewards[-1] == pytest.approx(4 / 6) and not success
     assert np.bincount(state.questions[:-1]).tolist() == [2, 2, 2, 5]
+
+
+def test_the_kinds_of_filler_take_turns_and_leave_the_dials_alone():
+    env = Lock(horizon=9, skills=2, decisions=1, fillers=3)
+    state, observation = env.reset(np.uint32(0))
+    for turn, dial in enumerate(state.questions[:-1].tolist()):
+        assert observation[0, 1] == (dial if dial < 2 else 2 + turn % 3) < env.num_tags
+        assert (env.spell(np.asarray(observation)) == "filler") == (dial == 2)
+        state, observation, *_ = env.step(state, jnp.int32(0))
