@@ -5,6 +5,7 @@ FOLDER holds the work directories that the docs' commands name. A figure whose s
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import matplotlib
@@ -17,7 +18,7 @@ from esopt.experiments.sweep.store import Store
 
 
 def headline(lock: Results, stories: Results) -> Figure:
-    titles = ["A small MLP: episodes to open a lock", "SmolLM2-135M: success after 256 episodes"]
+    titles = ["A small MLP: episodes needed for a lock", "SmolLM2-135M: success after 256 episodes"]
     figure, grid = html.panels(titles, "", 3.4, 2)
     for axes, results, label in zip(grid, (lock, stories), ("filler turns", "filler tokens a decision"), strict=True):
         figures.draw_regime(axes, results)
@@ -27,27 +28,20 @@ def headline(lock: Results, stories: Results) -> Figure:
 
 
 def lock_map(*sweeps: Results) -> Figure | None:
-    return crossing_map.figure({f"skills = {each.settings['env.args']['skills']}": each for each in sweeps})
+    return crossing_map.figure(dict(zip(("1 skill", "2 skills", "4 skills"), sweeps, strict=True)))
 
 
-def curves(unit: str) -> Callable[[Results], Figure]:
-    return lambda results: figures.learning_curves(results, unit)
-
-
-def over_training(metrics: dict[str, str]) -> Callable[[Results], Figure | None]:
-    return lambda results: figures.over_training(results, metrics)
-
-
-_CHOICE = {name: diagnostics.READS[name] for name in ("eval/oracle_read", "eval/misleading_read")}
+_CURVES = {unit: partial(figures.learning_curves, unit=unit) for unit in ("episodes", "tokens", "seconds")}
+_READS = {name: diagnostics.READS[name] for name in ("eval/oracle_read", "eval/misleading_read")}
 FIGURES: dict[str, tuple[Callable[..., Figure | None], list[str]]] = {
     "headline": (headline, ["lock1", "horizon_lm"]),
     "lock_map": (lock_map, ["lock1", "lock2", "lock4"]),
-    **{f"horizon_lm_{unit}": (curves(unit), ["horizon_lm"]) for unit in ("episodes", "tokens", "seconds")},
-    "cope_lm": (curves("episodes"), ["cope_lm"]),
-    "skills_long": (over_training(_CHOICE), ["skills_long"]),
-    "depot": (over_training(_CHOICE), ["depot"]),
-    "collapse_lm_success": (curves("episodes"), ["collapse_lm"]),
-    "collapse_lm": (over_training(diagnostics.COLLAPSE), ["collapse_lm"]),
+    **{f"horizon_lm_{unit}": (draw, ["horizon_lm"]) for unit, draw in _CURVES.items()},
+    "cope_lm": (_CURVES["episodes"], ["cope_lm"]),
+    "skills_long": (partial(figures.over_training, metrics=_READS), ["skills_long"]),
+    "depot": (partial(figures.over_training, metrics=_READS), ["depot"]),
+    "collapse_lm_success": (_CURVES["episodes"], ["collapse_lm"]),
+    "collapse_lm": (partial(figures.over_training, metrics=diagnostics.COLLAPSE), ["collapse_lm"]),
 }
 
 if __name__ == "__main__":
