@@ -45,8 +45,9 @@ class Lock:
         fillers: int = 1,
     ) -> None:
         del split  # Orders are held out by their seeds.
-        for name, value in {"skills": skills, "decisions": decisions, "keys": keys, "fillers": fillers}.items():
-            built_in.check_number(name, value, 2 if name == "keys" else 1, 10_000)
+        sizes = [("skills", skills, 1), ("decisions", decisions, 1), ("keys", keys, 2), ("fillers", fillers, 1)]
+        for name, value, least in sizes:
+            built_in.check_number(name, value, least, 10_000)
         dials, repeats = (skills * decisions, 1) if distinct else (skills, decisions)
         self._dials, self._decisions, self._fillers = dials, dials * repeats, fillers
         self._questions = np.repeat(np.arange(dials), repeats)
