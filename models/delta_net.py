@@ -8,23 +8,24 @@ Axes: P members, B rows, T tokens, C channels, H value heads, K key width, V val
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from esopt.core import target
 from esopt.distributed import sharding
 from esopt.models.architecture import Architecture, DeltaNetSizes
 from esopt.models.attention import Positions
 from esopt.models.layers import Dense, Perturbable, RMSNorm, matmul
+from esopt.models.recurrent_rows import update_rows
 
 _CHUNK = 64
 _SEGMENT = 2048  # Tokens whose chunks are held at once. A backward pass computes each segment again.
+# By the weights' type. "high" is TensorFloat-32 on a GPU, which is finer than the products that make q, k and v.
+_PRECISION = {"float32": "highest", "bfloat16": "high"}
 
 
 class Memory(NamedTuple):
@@ -41,31 +42,6 @@ class Memory(NamedTuple):
 def empty_memory(sizes: DeltaNetSizes, rows: tuple[int, int]) -> Memory:
     matrices = jnp.zeros((*rows, sizes.value_heads, sizes.value_width, sizes.key_width))
     return Memory(matrices, jnp.zeros((*rows, sizes.kernel - 1, sizes.channels))).sharded()
-
-
-def _update_rows(
-    update: Callable[[jax.Array, Any], tuple[jax.Array, jax.Array]], held: jax.Array, inputs: Any, positions: Positions
-) -> tuple[jax.Array, jax.Array]:
-    """Applies `update(held, inputs) -> (held, outputs)`, all [P, B, ...], to the row of each batch slot."""
-
-    def of_rows(held: jax.Array, inputs: Any, begins: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return update(jnp.where(jnp.expand_dims(begins, range(2, held.ndim)), 0, held), inputs)
-
-    def of_slots(held: jax.Array, by_slot: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
-        rows, *given = by_slot
-        if target.current().platform == "gpu":  # Or all rows are transposed before the loop, and back after it.
-            held = with_layout_constraint(held, Layout(tuple(range(held.ndim))))
-        states, outputs = of_rows(jax.vmap(lambda shard, rows: shard[rows])(held, rows), *given)
-        return jax.vmap(lambda shard, rows, states: shard.at[rows].set(states))(held, rows, states), outputs
-
-    begins = (positions.valid & (positions.slot == 0)).any(-1)  # The row may have held another context.
-    if positions.rows is None:
-        return of_rows(held, inputs, begins)
-    by_slot = (positions.rows, inputs, begins)
-    if positions.valid.shape[2] == 1:
-        return of_slots(held, by_slot)
-    held, outputs = jax.lax.scan(of_slots, held, jax.tree.map(lambda leaf: leaf.swapaxes(0, 1)[:, :, None], by_slot))
-    return held, outputs[:, :, 0].swapaxes(0, 1)
 
 
 def _shift_in(recent: jax.Array, token: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -85,10 +61,12 @@ class CausalConvolution(Perturbable):
         (tokens, channels), valid = x.shape[2:], positions.valid
         taps = self.of_members("weight", self.param("weight", nn.initializers.normal(0.02), (channels, 1, self.kernel)))
 
-        def after_recent(recent: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            line = jnp.concatenate([recent, inputs[0]], axis=2)
-            last = inputs[1][..., None, None] + jnp.arange(self.kernel - 1).reshape(1, 1, -1, 1)
-            return jnp.take_along_axis(line, last, axis=2), line
+        def window(line: jax.Array, start: jax.Array) -> jax.Array:
+            places = start[..., None, None] + jnp.arange(self.kernel - 1).reshape(1, 1, -1, 1)
+            return jnp.take_along_axis(line, places, axis=2, mode="clip")
+
+        def append(recent: jax.Array, tail: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            return window(jnp.concatenate([recent, tail[0]], axis=2), tail[1]), recent
 
         def convolve(line: jax.Array) -> jax.Array:
             line = line.reshape(len(taps), -1, *line.shape[2:])
@@ -96,10 +74,12 @@ class CausalConvolution(Perturbable):
             return jax.nn.silu(jnp.reshape(y, x.shape))
 
         if tokens == 1:  # Decoding needs no gathers.
-            recent, line = _update_rows(_shift_in, recent, (x, valid), positions)
+            recent, line = update_rows(_shift_in, recent, (x, valid), positions)
             return jax.lax.optimization_barrier(convolve(line)), recent  # Or each reader would compute it again.
         valid_first = jnp.take_along_axis(x, jnp.argsort(~valid, axis=-1, stable=True)[..., None], axis=2)
-        recent, line = _update_rows(after_recent, recent, (valid_first, valid.sum(-1)), positions)
+        kept = jnp.minimum(valid.sum(-1), self.kernel - 1)
+        recent, before = update_rows(append, recent, (window(valid_first, valid.sum(-1) - kept), kept), positions)
+        line = jnp.concatenate([before, valid_first], axis=2)
         places = (positions.slot - positions.slot[..., :1])[..., None]
         return jnp.take_along_axis(convolve(line), places, axis=2), recent
 
@@ -117,10 +97,12 @@ class _Chunks(NamedTuple):
 
 @jax.custom_jvp
 def _unit_lower_inverse(matrix: jax.Array) -> jax.Array:
-    """Inverts I + the strictly lower triangle of `matrix` [..., L, L], in diagonal blocks that double in size."""
+    """Inverts I + the strictly lower triangle of `matrix` [..., L, L]."""
     size, leading = matrix.shape[-1], range(matrix.ndim - 2)
     inverse = jnp.broadcast_to(jnp.eye(size), matrix.shape)
-    for level in range((size - 1).bit_length()):
+    if target.current().platform == "gpu":  # cuBLAS solves a batch in one kernel.
+        return jax.lax.linalg.triangular_solve(matrix, inverse, left_side=True, lower=True, unit_diagonal=True)
+    for level in range((size - 1).bit_length()):  # Diagonal blocks that double in size.
         row, column = np.indices((size, size)) >> level
         corners = jnp.where(np.expand_dims((row % 2 == 1) & (column == row - 1), tuple(leading)), matrix, 0)
         inverse -= matmul(matmul(inverse, corners), inverse)
@@ -147,10 +129,10 @@ def _chunks(*per_token: jax.Array) -> _Chunks:
     whole, causal = since_start[..., -1:, :], np.tri(length, dtype=bool).reshape(1, 1, 1, 1, length, length)
     between = jnp.exp(jnp.where(causal, since_start - since_start.mT, -jnp.inf))
     return _Chunks(
-        solver=_unit_lower_inverse(strength * between * matmul(keys, keys.mT)) * strength.mT,
+        solver=_unit_lower_inverse(strength * between * (keys @ keys.mT)) * strength.mT,
         values=values,
         probes=jnp.concatenate([keys * jnp.exp(since_start), queries * jnp.exp(since_start)], axis=-2),
-        attention=between * matmul(queries, keys.mT),
+        attention=between * (queries @ keys.mT),
         keys=keys * jnp.exp(whole - since_start),
         decay=jnp.exp(whole),
     )
@@ -160,9 +142,9 @@ def _read_chunks(matrices: jax.Array, chunks: _Chunks) -> tuple[jax.Array, jax.A
     """The new `matrices`, and outputs [P, B, N * L, H, V]."""
 
     def read(matrices: jax.Array, chunk: _Chunks) -> tuple[jax.Array, jax.Array]:
-        expected, recalled = jnp.split(matmul(chunk.probes, matrices.mT), 2, axis=-2)
-        updates = matmul(chunk.solver, chunk.values - expected)
-        return chunk.decay * matrices + matmul(updates.mT, chunk.keys), recalled + matmul(chunk.attention, updates)
+        expected, recalled = jnp.split(chunk.probes @ matrices.mT, 2, axis=-2)
+        updates = chunk.solver @ (chunk.values - expected)
+        return chunk.decay * matrices + updates.mT @ chunk.keys, recalled + chunk.attention @ updates
 
     matrices, outputs = jax.lax.scan(read, matrices, jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 2, 0), chunks))
     _, members, rows, heads, _, width = outputs.shape
@@ -186,9 +168,9 @@ def _delta_rule(matrices: jax.Array, per_token: tuple[jax.Array, ...], positions
     """The new `matrices` and the outputs [P, B, T or more, H, V], from q, k, v, g and b, each [P, B, T, H, .]."""
     members, rows, tokens = positions.valid.shape
     if tokens == 1:
-        return _update_rows(_read_token, matrices, per_token, positions)
+        return update_rows(_read_token, matrices, per_token, positions)
     if tokens <= _SEGMENT:
-        return _update_rows(_read_chunks, matrices, _chunks(*per_token), positions)
+        return update_rows(_read_chunks, matrices, _chunks(*per_token), positions)
 
     def in_segments(each: jax.Array) -> jax.Array:
         padded = jnp.pad(each, [(0, 0), (0, 0), (0, -tokens % _SEGMENT), (0, 0), (0, 0)])
@@ -200,7 +182,7 @@ def _delta_rule(matrices: jax.Array, per_token: tuple[jax.Array, ...], positions
         return matrices, jnp.moveaxis(outputs, 0, 2).reshape(members, rows, -1, *outputs.shape[4:])
 
     assert positions.rows is None, "Prefill chunks are shorter than a segment."
-    return _update_rows(read_segments, matrices, per_token, positions)
+    return update_rows(read_segments, matrices, per_token, positions)
 
 
 class DeltaNet(Perturbable):
@@ -224,7 +206,8 @@ class DeltaNet(Perturbable):
         # With no decay and no strength, padding leaves S as it is.
         gates = (jnp.where(positions.valid[..., None], gate, 0)[..., None] for gate in self._gates(x, heads))
         per_token = (unit_heads(queries) * sizes.key_width**-0.5, unit_heads(keys), values.reshape(*tokens, heads, -1))
-        matrices, outputs = _delta_rule(memory.matrices, (*per_token, *gates), positions)
+        with jax.default_matmul_precision(_PRECISION[self.get_variable("params", "A_log").dtype.name]):
+            matrices, outputs = _delta_rule(memory.matrices, (*per_token, *gates), positions)
         normed = RMSNorm(arch.norm_eps, name="norm")(outputs[:, :, : tokens[2]]).reshape(*tokens, -1)
         gated = normed * jax.nn.silu(Dense(normed.shape[-1], name="in_proj_z")(x))
         return Dense(arch.width, shares_input=False, name="out_proj")(gated), Memory(matrices, recent).sharded()
