@@ -3,7 +3,6 @@
 Axes: N sequences, M rows of the cache, K key heads, Q queries of a key head, S slots, H head width.
 """
 
-import functools
 import math
 import warnings
 from typing import Any
@@ -28,7 +27,8 @@ def _tile(array: jax.Array, kilobytes: int, most: int = 128) -> int:
     return math.gcd(array.shape[-2], most, max(kilobytes * 1024 // (array.shape[-1] * array.dtype.itemsize), 16))
 
 
-def _call(kernel: Any, warps: int, **arguments: Any) -> Any:
+def _call(kernel: Any, warps: int = 4, **arguments: Any) -> Any:
+    """On an H100, 8 warps take up to twice as long as 4, unless they are needed for their registers."""
     if target.current().is_cpu:
         return pl.pallas_call(kernel, interpret=True, **arguments)
     from jax.experimental.pallas import triton  # JAX 0.12.2 has none, but can still interpret the kernels.
@@ -90,7 +90,6 @@ def forward(
     results = splits.partial_results(queries, split_count)
     outputs, log_sums = _call(
         kernel,
-        warps=8 if query_tile * width >= 128 * 128 else 4,
         name="attention",
         grid=(split_count * count // query_tile, heads, sequences),
         in_specs=[*_blocks((queries, mask), None if split_count > 1 else query_tile), *_whole((keys, values, rows))],
@@ -105,8 +104,10 @@ def backward(by_query: Queries, keys: jax.Array, values: jax.Array) -> tuple[jax
     queries = by_query.queries
     sequences, heads, count, width = queries.shape
     query_tile, key_tile = _tile(queries, 16, 64), _tile(keys, 16, 64)  # Scores pass through shared memory too.
-    key_tiles = keys.shape[2] // key_tile
-    call = functools.partial(_call, warps=8 if width >= 128 else 4)
+    # The tile that a program holds. Hopper's fast products need 64 rows, and it has the shared memory for them.
+    kilobytes = 32 if target.current().compute_capability == 9 else 16
+    held_queries, held_keys = _tile(queries, kilobytes, 64), _tile(keys, kilobytes, 64)
+    key_tiles = keys.shape[2] // held_keys
 
     def query_kernel(by_query: Any, keys: Any, values: Any, grads: Any) -> None:
         tile = _read(by_query)
@@ -124,28 +125,29 @@ def backward(by_query: Queries, keys: jax.Array, values: jax.Array) -> tuple[jax
 
         def add_tile(index: jax.Array, totals: Any) -> Any:
             tile = _read(by_query, pl.ds(index * query_tile, query_tile))
-            return jax.tree.map(jnp.add, totals, tiles.key_value_grads(tile, keys, values, place[1] * key_tile))
+            return jax.tree.map(jnp.add, totals, tiles.key_value_grads(tile, keys, values, place[1] * held_keys))
 
         zeros = jnp.zeros(keys.shape, jnp.float32)
         totals = jax.lax.fori_loop(bounds[0][place], bounds[1][place], add_tile, (zeros, zeros))
         for ref, total in zip(grads, totals, strict=True):
             ref[...] = total.astype(ref.dtype)
 
-    query_grads = call(
+    query_grads = _call(
         query_kernel,
         name="attention_query_grads",
-        grid=(count // query_tile, heads, sequences),
-        in_specs=[_blocks(by_query, query_tile), *_blocks((keys, values), None)],
-        out_specs=_blocks(queries, query_tile),
+        grid=(count // held_queries, heads, sequences),
+        in_specs=[_blocks(by_query, held_queries), *_blocks((keys, values), None)],
+        out_specs=_blocks(queries, held_queries),
         out_shape=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
     )(by_query, keys, values)
-    bounds = tiles.query_tiles_seeing(tiles.key_tiles_seen(by_query.mask, query_tile, key_tile), key_tiles)
-    key_grads, value_grads = call(
+    bounds = tiles.query_tiles_seeing(tiles.key_tiles_seen(by_query.mask, query_tile, held_keys), key_tiles)
+    key_grads, value_grads = _call(
         key_kernel,
+        warps=8 if held_keys * width > 64 * 128 else 4,
         name="attention_key_grads",
         grid=(key_tiles, heads, sequences),
-        in_specs=[_blocks(by_query, None), *_blocks((keys, values), key_tile), _whole(bounds)],
-        out_specs=_blocks((keys, values), key_tile),
+        in_specs=[_blocks(by_query, None), *_blocks((keys, values), held_keys), _whole(bounds)],
+        out_specs=_blocks((keys, values), held_keys),
         out_shape=(jax.ShapeDtypeStruct(keys.shape, keys.dtype),) * 2,
     )(by_query, keys, values, bounds)
     return query_grads, key_grads, value_grads

@@ -19,6 +19,8 @@ TOLERANCE = {"float32": 2e-5, "bfloat16": 4e-2}
 
 @pytest.fixture(params=[triton, tpu], ids=["triton", "tpu"])
 def kernels(request, monkeypatch):
+    if target.current().platform not in ("cpu", "tpu" if request.param is tpu else "gpu"):
+        pytest.skip("Only a CPU interprets another platform's kernels.")
     monkeypatch.setattr(fused, "kernels", lambda: request.param)
     monkeypatch.setattr(tpu, "_TILE", 128)
 
@@ -48,7 +50,8 @@ def dense(queries, mask, keys, values):
     if mask.start is not None:
         visible &= slots >= np.asarray(mask.start)
     queries, keys, values = (array.astype(jnp.float32) for array in (queries, keys, values))
-    return jax.nn.softmax(jnp.where(visible[:, :, None], queries @ keys.mT, -jnp.inf)) @ values
+    with jax.default_matmul_precision("highest"):
+        return jax.nn.softmax(jnp.where(visible[:, :, None], queries @ keys.mT, -jnp.inf)) @ values
 
 
 def assert_equal_with_gradients(attend, arguments, dtype):
@@ -74,6 +77,13 @@ def assert_equal_with_gradients(attend, arguments, dtype):
 def test_kernels_and_their_gradients(kernels, queries, slots, width, dtype, gaps):
     arguments = inputs(queries, slots, width, dtype, gaps)
     assert_equal_with_gradients(lambda *given: fused.attend(*given, None), arguments, dtype)
+
+
+@pytest.mark.cpu
+def test_hoppers_taller_tiles_and_their_gradients():
+    with target.compiling_for(target.current()._replace(compute_capability=9)):
+        arguments = inputs(140, 260, 256, "bfloat16", gaps=True)
+        assert_equal_with_gradients(lambda *given: fused.attend(*given, None), arguments, "bfloat16")
 
 
 @pytest.mark.parametrize(("queries", "parts"), [(4, 1), (4, 3), (200, 1)])
@@ -103,6 +113,7 @@ def test_a_slot_reads_no_tile_before_its_window(kernels, monkeypatch, parts):
     assert_nothing_is_read_before_the_window(fused.attend, 16, "float32")
 
 
+@pytest.mark.cpu
 def test_plain_attention_reads_no_span_before_the_window():
     assert_nothing_is_read_before_the_window(plain_attention.attend_to_cache, 16, "float32")
 
