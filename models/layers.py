@@ -41,7 +41,21 @@ def times_transpose(x: jax.Array, weight: jax.Array, shards: int = 1) -> jax.Arr
         # The CPU kernel repacks its right operand at every call, which is not worth it for a few rows.
         # The barrier keeps XLA from swapping the operands back.
         return jax.lax.optimization_barrier(matmul(weight, x.mT)).mT
+    return _in_half_precision(x, weight) if weight.dtype == jnp.bfloat16 else matmul(x, weight.mT)
+
+
+@jax.custom_vjp
+def _in_half_precision(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """Its float32 gradient is rounded first. Otherwise the backward products run in float32, at half the rate."""
     return matmul(x, weight.mT)
+
+
+def _half_precision_grads(saved: tuple[jax.Array, jax.Array], grads: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (x, weight), rounded = saved, grads.astype(jnp.bfloat16)
+    return matmul(rounded, weight).astype(x.dtype), matmul(rounded.mT, x).astype(weight.dtype)
+
+
+_in_half_precision.defvjp(lambda *operands: (_in_half_precision(*operands), operands), _half_precision_grads)
 
 
 class Perturbable(nn.Module):
