@@ -4,8 +4,9 @@ VENV ?= .venv
 WORKDIR ?= runs/quickstart
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
+ON_A_GPU := tests/models tests/esopt tests/rl/policy_gradient tests/rl/rollout
 
-.PHONY: install quickstart test test-mesh test-kills test-peers test-install test-docs test-compile test-slurm lint format reference bench
+.PHONY: install quickstart test test-gpu test-mesh test-kills test-peers test-install test-docs test-compile test-slurm lint format reference bench
 
 install: $(VENV)/.core
 
@@ -15,6 +16,9 @@ quickstart: $(VENV)/.core
 
 test: $(VENV)/.test
 	$(PYTEST) -n auto --maxprocesses=4 --dist=loadfile
+
+test-gpu: $(VENV)/.test
+	JAX_PLATFORMS=cuda,cpu $(PYTEST) -n auto --maxprocesses=12 $(ON_A_GPU)
 
 test-mesh: $(VENV)/.test
 	$(PYTEST) -m mesh -n 2 --dist=loadfile

@@ -12,8 +12,7 @@ from esopt.config import ESConfig
 from esopt.core.target import Target
 from esopt.experiments.configs.presets import catalog
 from esopt.experiments.memory_plan import gpus
-from esopt.models.config import ModelConfig, SamplingConfig
-from esopt.models.model import Model
+from esopt.models.config import SamplingConfig
 from esopt.rl.envs.web import browsers
 from tests.support import tiny
 
@@ -45,12 +44,18 @@ def pytest_configure(config):
         jax.config.update("jax_num_cpu_devices", 8)
     if config.option.markexpr == "compile":
         os.environ.update(gpus.compiler_environment())
+    elif os.environ["JAX_PLATFORMS"].startswith("cuda"):
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        # Autotuning is slow, and tests of resuming compare bits.
+        os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 --xla_gpu_deterministic_ops=true"
     elif config.option.markexpr != "peers":
         os.environ["XLA_FLAGS"] = quick_compiling()
 
 
 def pytest_runtest_setup(item):
     """In CI nothing is skipped, so a missing program fails its tests."""
+    if item.get_closest_marker("cpu") and jax.default_backend() != "cpu":
+        pytest.skip("It tests what only a CPU does.")
     for need in (need for marker in item.iter_markers("needs") for need in marker.args):
         if not (os.environ.get("CI") or any(map(shutil.which, PROGRAMS[need]))):
             pytest.skip(f"{PROGRAMS[need][0]} is not installed")
@@ -117,12 +122,12 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(model_folder):
-    return Model.find(ModelConfig(name=str(model_folder)))
+    return tiny.find(model_folder)
 
 
 @pytest.fixture(scope="session")
 def hybrid(tmp_path_factory):
-    return Model.find(ModelConfig(name=str(tiny.write_model(tmp_path_factory.mktemp("hybrid"), **tiny.HYBRID))))
+    return tiny.find(tiny.write_model(tmp_path_factory.mktemp("hybrid"), **tiny.HYBRID))
 
 
 @pytest.fixture(params=["model", "hybrid"])

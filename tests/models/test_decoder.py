@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from esopt.config import ESConfig
-from esopt.models import decoder, delta_net
-from esopt.models.config import ModelConfig
+from esopt.core import target
+from esopt.models import decoder, delta_net, layers
 from esopt.models.decoder import Weights
-from esopt.models.model import Model
 from esopt.models.sampler import decode_loop
 from esopt.population import NoisyPopulation
 from tests.support import tiny
@@ -19,7 +18,7 @@ TOKENS = np.random.default_rng(0).integers(272, size=(4, 2, 9))
 
 @pytest.mark.parametrize(("changes", "rank"), [({}, 1), ({"tie_word_embeddings": False}, 3), (tiny.HYBRID, 1)])
 def test_batched_members_match_a_slow_pass_over_written_out_weights(tmp_path, changes, rank):
-    model = Model.find(ModelConfig(name=str(tiny.write_model(tmp_path, **changes))))
+    model = tiny.find(tiny.write_model(tmp_path, **changes))
     params, config = model.weights.load(), ESConfig(population=4, rank=rank)
     weights = NoisyPopulation(params, dict.fromkeys(params, 1.0), jax.random.key(0), 0.05, config).weights(np.arange(4))
     assert weights.perturbation.keys() == params.keys()
@@ -48,6 +47,25 @@ def test_chunks_of_a_recurrent_layer_match_its_steps_when_all_keys_are_alike(hyb
     tokens[40:140] = 7  # The worst case for the triangular inverse.
     ours = tiny.our_logits(hybrid.architecture, Weights(hybrid.weights.load()), tokens[None, None])[0, 0]
     np.testing.assert_allclose(ours, tiny.slow_logits(hybrid.architecture, hybrid.weights, tokens), atol=1e-4)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_each_platforms_triangular_inverse(platform):
+    matrices = np.stack([np.ones((24, 24)), np.random.default_rng(0).uniform(-0.3, 0.3, (24, 24))])
+    with target.compiling_for(target.Target(platform)):
+        ours = jax.jit(delta_net._unit_lower_inverse)(matrices)
+    np.testing.assert_allclose(ours, np.linalg.inv(np.tril(matrices, -1) + np.eye(24)), atol=1e-5)
+
+
+def test_a_product_in_bfloat16_has_its_gradients_in_bfloat16_too():
+    rng = np.random.default_rng(0)
+    x, weight = (jnp.asarray(rng.normal(size=(2, rows, 16)), jnp.bfloat16) for rows in (80, 24))
+    grads = rng.normal(size=(2, 80, 24)).astype(np.float32)
+    backward = jax.vjp(layers.times_transpose, x, weight)[1]
+    for ours, slow in zip(backward(grads), (grads @ np.float32(weight), grads.mT @ np.float32(x)), strict=True):
+        np.testing.assert_allclose(np.float32(ours), slow, atol=0.01 * np.abs(slow).max())
+    products = [step for step in jax.make_jaxpr(backward)(grads).eqns if step.primitive.name == "dot_general"]
+    assert [operand.aval.dtype for step in products for operand in step.invars] == 4 * [jnp.bfloat16]
 
 
 def test_bfloat16_stays_near_float32(each_model):

@@ -77,7 +77,7 @@ def test_an_accelerators_ways_of_writing_match_recomputing_everything(each_model
     stop_ids, rng = range(0, 272, 6), np.random.default_rng(0)
     sampler = Sampler(architecture, SamplingConfig(max_new_tokens=10), stopping.stop_table(272, stop_ids), 120)
     contexts = {row: PREFIX + rng.integers(272, size=rng.integers(1, 30)).tolist() for row in np.ndindex(2, 2)}
-    with target.compiling_for(target.Target("cpu" if way == "fused" else "gpu", 9)):
+    with target.compiling_for(target.current() if way == "fused" else target.Target("gpu", 9)):
         batch = Batch(sampler, Weights(each_model.weights.load()), (2, 2))
         for _ in range(3):
             for row, reply in batch.reply(contexts, KEYS).items():

@@ -10,8 +10,7 @@ from esopt.core import target
 from esopt.core.errors import UserError
 from esopt.distributed.jit import Program
 from esopt.models import decoder, logprobs
-from esopt.models.config import ModelConfig, SamplingConfig
-from esopt.models.model import Model
+from esopt.models.config import SamplingConfig
 from tests.support import tiny
 
 WARM = SamplingConfig(temperature=0.7)
@@ -64,7 +63,7 @@ def test_kernels_and_the_loop_over_layers_change_neither_scores_nor_gradient(tmp
     is_hybrid, batch = RECURRENT in kinds, sequences(2, 2, 7)
     changes = tiny.HYBRID | {"layer_types": kinds} if is_hybrid else {}
     folder = tiny.write_model(tmp_path, num_hidden_layers=len(kinds), **changes)
-    model = Model.find(ModelConfig(name=str(folder), attention="plain"))
+    model = tiny.find(folder, attention="plain")
     if not is_hybrid:  # Two branches: from the prefix's second token, and from its third.
         forks = np.array([(2, 0), (2, 1), (2, 2), (3, 0), (3, 1), (3, 2), (3, 3)])
         batch = batch._replace(forks=np.broadcast_to(forks, (2, 2, 7, 2)))
@@ -93,11 +92,13 @@ def scratch_bytes(architecture, remat, batch):
     return gradient(architecture, remat).lower(params, batch).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.cpu
 def test_the_logits_of_a_large_vocabulary_never_exist_at_once(model):
     architecture, batch = dataclasses.replace(model.architecture, vocab_size=150_000), sequences(8, 8, 64)
     assert scratch_bytes(architecture, True, batch) < batch.targets.size * 150_000 * 4 / 4
 
 
+@pytest.mark.cpu
 def test_remat_saves_memory(model):
     architecture, batch = dataclasses.replace(model.architecture, layers=5), sequences(2, 8, 128)
     assert scratch_bytes(architecture, True, batch) < scratch_bytes(architecture, False, batch) / 2

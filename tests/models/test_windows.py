@@ -12,8 +12,7 @@ from esopt.core import target
 from esopt.distributed import mesh
 from esopt.distributed.jit import Program
 from esopt.models import logprobs
-from esopt.models.config import ModelConfig, SamplingConfig
-from esopt.models.model import Model
+from esopt.models.config import SamplingConfig
 from esopt.models.sampler import buckets, stopping
 from esopt.models.sampler.scheduler import Batch, Sampler
 from esopt.population import NoisyPopulation
@@ -25,7 +24,7 @@ FORKS = np.array([(3, index) for index in range(6)] + [(6, index) for index in r
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
-    return Model.find(ModelConfig(name=str(tiny.write_model(tmp_path_factory.mktemp("gemma"), **tiny.GEMMA))))
+    return tiny.find(tiny.write_model(tmp_path_factory.mktemp("gemma"), **tiny.GEMMA))
 
 
 def assert_members_decode_as_in_a_full_pass(model, attention):
@@ -85,7 +84,7 @@ def slow_logprobs(architecture, params, batch):
     return result
 
 
-@pytest.mark.parametrize(("attention", "platform", "forks"), [("fused", "cpu", False), ("plain", "tpu", True)])
+@pytest.mark.parametrize(("attention", "platform", "forks"), [("fused", None, False), ("plain", "tpu", True)])
 def test_the_training_pass_and_its_gradient(gemma, attention, platform, forks):
     """On a TPU the layers are a loop."""
     architecture, batch = dataclasses.replace(gemma.architecture, attention=attention), sequences(forks)
@@ -95,7 +94,7 @@ def test_the_training_pass_and_its_gradient(gemma, attention, platform, forks):
         return scores.sum(), scores
 
     params, rng = dict(gemma.weights), np.random.default_rng(1)
-    with target.compiling_for(target.Target(platform)):
+    with target.compiling_for(target.Target(platform) if platform else target.current()):
         gradient, scores = Program(jax.grad(total, has_aux=True))(params, batch)
     direction = {name: rng.normal(size=tensor.shape) for name, tensor in params.items()}
     above, below = (

@@ -18,7 +18,7 @@ class Stepper:
         group = "ppo" if algorithm == "ppo" else "grpo"
         settings = {"group_size": 3, "learning_rate": 1e-3, "remat": False} | changes.pop("settings", {})
         changes |= {f"{group}.{name}": value for name, value in settings.items()}
-        self.config = runs.config(model_folder, algorithm=algorithm, **changes)
+        self.config = runs.config(model_folder, algorithm=algorithm, **({"model__dtype": "float32"} | changes))
         self.model = warm_start.find_model(self.config)
         self.algorithm = factory.set_up(self.config, self.model)
         env = stack.enter_context(engines.open_env(self.config, "train"))

@@ -10,7 +10,9 @@ import tokenizers
 
 from esopt.models import decoder
 from esopt.models.architecture import read_architecture
+from esopt.models.config import ModelConfig
 from esopt.models.layers import LowRank
+from esopt.models.model import Model
 from esopt.models.sampler import sampling
 
 TEMPLATE = (
@@ -96,6 +98,11 @@ def write_model(folder, seed=0, **changes):
     return folder
 
 
+def find(folder, **settings):
+    """In float32 on any device, to be compared with slow references."""
+    return Model.find(ModelConfig(name=str(folder), dtype="float32", **settings))
+
+
 def read_tensors(folder):
     files = sorted(folder.glob("*.safetensors"))
     return {name: tensor for file in files for name, tensor in safetensors.numpy.load_file(file).items()}
@@ -111,8 +118,8 @@ def member_params(weights, member):
     """One member's weights with its perturbation written out."""
     params = {name: np.array(tensor, np.float64) for name, tensor in weights.params.items()}
     for name, noise in (weights.perturbation or {}).items():
-        delta = noise.rows[member].T @ noise.columns[member] if isinstance(noise, LowRank) else noise[member]
-        params[name] += np.asarray(delta)
+        of_member = jax.tree.map(lambda leaf: np.asarray(leaf[member], np.float64), noise)
+        params[name] += of_member.rows.T @ of_member.columns if isinstance(noise, LowRank) else of_member
     return params
 
 

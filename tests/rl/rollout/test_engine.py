@@ -55,6 +55,7 @@ def flat(played):
 
 
 # These two clear JAX's caches. They come first, so that the others trace their programs only once.
+@pytest.mark.cpu
 def test_few_slots_give_the_episodes_of_playing_alone_and_compute_little_else(model, make_engine, monkeypatch, stack):
     monkeypatch.setattr(
         buckets, "CPU", buckets.Sizes(buckets.Block(16, 8), buckets.Block(4, 4), fewest_decoding=4, span=48)
