@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from esopt.core import target
+from esopt.distributed import sharding
 from esopt.models.attention import Positions
 
 Update = Callable[[jax.Array, Any], tuple[jax.Array, jax.Array]]  # (states, inputs) -> (states, outputs)
@@ -35,11 +36,6 @@ def update_rows(update: Update, held: jax.Array, inputs: Any, positions: Positio
     return _in_order(continue_or_begin, held, positions.rows, given, positions.valid.any(-1))
 
 
-def _take(tree: Any, places: jax.Array) -> Any:
-    """Leaves [P, ., ...] -> [P, W, ...]. Under vmap, each shard reads only its own."""
-    return jax.tree.map(lambda leaf: jax.vmap(lambda shard, at: shard.at[at].get(mode="clip"))(leaf, places), tree)
-
-
 def _put(array: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
     """Writes to a place out of range are dropped."""
     return jax.vmap(lambda shard, at, new: shard.at[at].set(new, mode="drop"))(array, places, values)
@@ -48,7 +44,7 @@ def _put(array: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
 def _of_distinct_rows(update: Update, held: jax.Array, rows: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
     if target.current().platform == "gpu":  # Or all rows are transposed before a loop, and back after it.
         held = with_layout_constraint(held, Layout(tuple(range(held.ndim))))
-    states, outputs = update(_take(held, rows), inputs)
+    states, outputs = update(sharding.take_rows(held, rows), inputs)
     return _put(held, rows, states), outputs
 
 
@@ -68,8 +64,8 @@ def _in_order(
     def advance(width: int, loop: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         pending, held, outputs = loop
         chosen = jnp.sort(jnp.where(ready(pending), jnp.arange(slots)[None], slots))[:, :width]
-        chosen_rows = jnp.where(chosen < slots, _take(rows, chosen), held.shape[1])
-        held, new = _of_distinct_rows(update, held, chosen_rows, _take(inputs, chosen))
+        chosen_rows = jnp.where(chosen < slots, sharding.take_rows(rows, chosen), held.shape[1])
+        held, new = _of_distinct_rows(update, held, chosen_rows, sharding.take_rows(inputs, chosen))
         return _put(pending, chosen, jnp.zeros(chosen.shape, bool)), held, _put(outputs, chosen, new)
 
     like = jax.eval_shape(functools.partial(_of_distinct_rows, update), held, rows, inputs)[1]

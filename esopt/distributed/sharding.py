@@ -130,6 +130,12 @@ def _abstract(leaf: Any, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruc
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
 
+@jax.jit  # So that all tensors of one shape share a trace.
+def take_rows(tree: Any, rows: jax.Array) -> Any:
+    """Leaves [S, R, ...] -> [S, W, ...], for `rows` [S, W]. Under vmap, each of the S shards reads only its own."""
+    return jax.vmap(lambda shard, rows: jax.tree.map(lambda leaf: leaf.at[rows].get(mode="clip"), shard))(tree, rows)
+
+
 def paced(results: Tree) -> Tree:
     """Waits for `results` on simulated CPU devices, which deadlock in a collective once 32 programs are queued."""
     simulated = target.current().is_cpu and not jax.sharding.get_abstract_mesh().empty

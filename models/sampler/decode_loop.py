@@ -52,12 +52,6 @@ class Seen(NamedTuple):
     in_reply: jax.Array | None
 
 
-@jax.jit  # So that all tensors of one shape share a trace.
-def _take(tree: Any, rows: jax.Array) -> Any:
-    """Leaves [S, R, ...] -> [S, W, ...]. Under vmap, each shard reads only its own."""
-    return jax.vmap(lambda shard, rows: jax.tree.map(lambda leaf: leaf.at[rows].get(mode="clip"), shard))(tree, rows)
-
-
 def _for_slots(weights: Weights, rows: jax.Array, rows_in_shard: int) -> Weights:
     """Gives each slot the perturbation of its row's member."""
 
@@ -65,7 +59,9 @@ def _for_slots(weights: Weights, rows: jax.Array, rows_in_shard: int) -> Weights
         members = len(noise) // len(rows)
         if members <= 1:
             return noise
-        selected = _take(noise.reshape(len(rows), members, *noise.shape[1:]), rows // (rows_in_shard // members))
+        selected = sharding.take_rows(
+            noise.reshape(len(rows), members, *noise.shape[1:]), rows // (rows_in_shard // members)
+        )
         return selected.reshape(-1, *noise.shape[1:])
 
     return weights._replace(perturbation=jax.tree.map(select, weights.perturbation))
@@ -141,7 +137,9 @@ def decode(
             lengths = jnp.where(progress.decoding, progress.length, progress.tokens.shape[2])
             rows = chosen = jnp.argsort(lengths)[:, :slots]
             slot_weights = _for_slots(weights, rows, every_row.shape[1])
-        active, (in_context, in_reply), slot_keys = _take((progress, seen, keys.reshape(every_row.shape)), rows)
+        active, (in_context, in_reply), slot_keys = sharding.take_rows(
+            (progress, seen, keys.reshape(every_row.shape)), rows
+        )
         inputs = jnp.where(active.decoding, active.last_token, PAD)[..., None]
         positions = decoder.locate_slots(architecture, inputs, chosen, active.position)
         hidden, states = decoder.forward(architecture, slot_weights, inputs[..., None], positions, states)
