@@ -13,7 +13,7 @@ from esopt.experiments.sweep.statistics import Estimate, beaten_by_each
 class Crossing(NamedTuple):
     ahead: str  # After the crossing.
     behind: str
-    horizon: float  # Where the medians meet.
+    horizon: float  # Where the medians last meet.
     low: float  # From here to `high`, the methods' intervals overlap.
     high: float
 
@@ -34,7 +34,7 @@ def find(by_horizon: Mapping[int, Mapping[str, Estimate]], are_costs: bool) -> I
                 between = {horizon: row for horizon, row in by_horizon.items() if before <= horizon <= after}
                 leads = [_leads(row[ahead], row[behind], are_costs) for row in between.values()]
                 at_best, of_medians, at_worst = (_rises(list(between), lead) for lead in zip(*leads, strict=True))
-                places = (of_medians[0] + of_medians[-1]) / 2, at_best[0], at_worst[-1]
+                places = of_medians[-1], at_best[0], at_worst[-1]
                 yield Crossing(ahead, behind, *np.expm1(places).tolist())
 
 

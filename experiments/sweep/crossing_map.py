@@ -15,6 +15,8 @@ from esopt.experiments.sweep import figures
 from esopt.experiments.sweep.results import Results
 from esopt.experiments.sweep.store import Store
 
+_LONGEST_LABEL = 60  # More would leave the map no room.
+
 
 def _flat_settings(results: Results) -> dict[str, Any]:
     flat: dict[str, Any] = {}
@@ -33,7 +35,7 @@ def by_label(stores: Sequence[Store]) -> dict[str, Results]:
     names = dict.fromkeys(name for name in itertools.chain(*settings) if name.startswith(("env.", "model.", "small.")))
     differing = [name for name in names if any(each.get(name) != settings[0].get(name) for each in settings)]
     labels = [", ".join(f"{name} = {json.dumps(each.get(name))}" for name in differing) for each in settings]
-    if not all(labels) or len(set(labels)) < len(labels):
+    if not all(0 < len(label) <= _LONGEST_LABEL for label in labels) or len(set(labels)) < len(labels):
         labels = [str(store.path) for store in stores]
     return dict(zip(labels, sweeps, strict=True))
 

@@ -12,14 +12,14 @@ from esopt.experiments.sweep.statistics import Estimate
 CEILING, FLOOR = "at a ceiling", "at a floor"
 REMEDIES_FOR_SCORES = {
     CEILING: "The best two have levelled off together. Make the task harder or the budget smaller.",
-    FLOOR: "None has clearly learned. Make the task easier or the budget larger.",
+    FLOOR: "None has clearly learned. Make the task easier or the budget larger or, if they fell, the steps smaller.",
 }
 REMEDIES_FOR_COSTS = {
     CEILING: "Two are on target by their first evaluation. Raise the target, or evaluate more often.",
     FLOOR: "Each misses the target on half of its seeds or more. Lower it, or raise the budget.",
 }
 _NEARLY_ALL = 0.95  # Of success.
-_LEVEL = 0.05  # A curve has levelled off if its last third brought no more than this share of its gain.
+_LEVEL = 0.05  # A curve has levelled off if its last third moved it by no more than this share of its gain.
 
 
 def of_scores(ends: Mapping[str, Estimate], curves: Mapping[str, Sequence[np.ndarray]], is_success: bool) -> str | None:
@@ -31,7 +31,7 @@ def of_scores(ends: Mapping[str, Estimate], curves: Mapping[str, Sequence[np.nda
     learned = [method for method, end in ends.items() if gains[method] > (end.high - end.low) / 2]
     if not learned:
         return FLOOR
-    level = [method for method in learned if _gain(curves[method], since=2 / 3) <= _LEVEL * gains[method]]
+    level = [method for method in learned if abs(_gain(curves[method], since=2 / 3)) <= _LEVEL * gains[method]]
     return CEILING if set(best) <= set(level) else None
 
 

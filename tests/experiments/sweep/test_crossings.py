@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -37,6 +38,12 @@ def test_a_missed_target_widens_the_interval_to_the_horizons_that_were_run():
     assert list(crossing.find(by_horizon, True)) == [("a", "b", *map(pytest.approx, (10, 0, 100)))]
 
 
+def test_medians_that_change_places_twice_cross_where_they_last_meet():
+    rivals = {0: cost(100), 3: cost(500, 2), 15: cost(200, 3), 255: cost(800)}
+    (found,) = crossing.find({horizon: {"a": cost(400), "b": rival} for horizon, rival in rivals.items()}, True)
+    assert found.horizon == pytest.approx(63) and found.low < 3
+
+
 def test_the_interval_covers_the_true_crossing():
     rng, hits = np.random.default_rng(0), []
     for _ in range(100):
@@ -57,6 +64,7 @@ def test_the_interval_covers_the_true_crossing():
         ([0.2, 0.5, 0.8, 0.97], [0.2, 0.6, 0.9, 0.99], saturation.CEILING),
         ([0.1, 0.7, 0.74, 0.74], [0.1, 0.6, 0.73, 0.74], saturation.CEILING),
         ([0.1, 0.7, 0.74, 0.74], [0.1, 0.3, 0.5, 0.74], None),
+        ([0.1, 0.6, 0.8, 0.3], [0.1, 0.7, 0.75, 0.31], None),
         ([0.36, 0.35, 0.37, 0.37], [0.36, 0.36, 0.35, 0.34], saturation.FLOOR),
         ([0.36, 0.35, 0.37, 0.37], [0.36, 0.38, 0.4, 0.42], None),
     ],
@@ -76,7 +84,7 @@ def sweeps(tmp_path_factory):
     small |= {"sweep.isolate": False, "steps": 1, "eval_tasks": 16, "budget.target_reward": 1}
     esopt.sweep(esopt.load_config("lock_mlp", small), folder / "one")
     small |= {"sweep.seeds": "0", "env.args.keys": 5, "sweep.methods": "grpo", "sweep.horizons": "0"}
-    esopt.sweep(esopt.load_config("lock_mlp", small), folder / "other")
+    esopt.sweep(esopt.load_config("lock_mlp", small | {"sweep.trials": 2, "sweep.tuning_share": 1}), folder / "other")
     return folder
 
 
@@ -103,5 +111,6 @@ def test_reports_draw_a_crossing_and_set_sweeps_side_by_side(sweeps, tmp_path):
     assert sentence in esopt.report(folder / "one").read_text()
     page = esopt.report([folder / "one", folder / "other"], out=tmp_path / "map.html").read_text()
     assert sentence in page and "<h2>env.args.keys = 5</h2>" in page and page.count('<img src="data:') == 3
+    assert re.search(r"<th>Misses</th>.*<td>3</td></tr>", esopt.report(folder / "other").read_text(), re.DOTALL)
     with pytest.raises(esopt.UserError, match=r"is a sweep\. Compare it with other sweeps"):
         esopt.report([folder / "one", folder / "one/cells/es-0/seed-0"], out=tmp_path / "map.html")
