@@ -84,7 +84,9 @@ def starting_params(config: Config, model: Model) -> Params:
             "Leave out model.name and model.dtype, or name the original."
         )
     if not (saved := checkpoints.shared_steps(source.checkpoints)):
-        raise UserError(f"The run in {source.path} has no checkpoint yet. Train it further.")
+        raise UserError(
+            f"The run in {source.path} has no checkpoint. Train it further or, in a sweep, set sweep.keep_weights."
+        )
     model.weights.release()
     snapshot = snapshots.at(source, _manifest(source), model.config, saved[-1], model.folder)
     merged = snapshot.merged(list(model.abstract_params))

@@ -16,6 +16,7 @@ from esopt.experiments.configs.schema import Config, as_dict, fields
 from esopt.rl.config import EnvConfig
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_AS_JSON = {"True": "true", "False": "false", "None": "null"}
 _DICTIONARIES = [name for name, value in as_dict(Config()).items() if isinstance(value, dict)]
 
 
@@ -32,12 +33,12 @@ def dictionary_of(name: str) -> str | None:
 
 
 def with_entries(config: Config, entries: Mapping[str, Any]) -> dict[str, Any]:
-    """The dictionaries that the `entries` change. A string that is valid JSON is parsed."""
+    """The dictionaries that the `entries` change. Valid JSON is parsed, as are True, False and None."""
     settings, changed = as_dict(config), {}
     for name, value in entries.items():
         field = str(dictionary_of(name))
         with contextlib.suppress(ValueError, TypeError):
-            value = json.loads(value)
+            value = json.loads(_AS_JSON.get(value, value))
         key = name.removeprefix(f"{field}.")
         path = key.split(".") if field.startswith("env.") else [key]  # A sweep's keys are dotted names themselves.
         changed[field] = settings[field] = _with_entry(settings[field], path, value)

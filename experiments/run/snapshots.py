@@ -61,7 +61,10 @@ def step_number(workdir: Workdir, step: int | str) -> int:
 def find_step(workdir: Workdir, stored: dict[str, Any], wanted: Step) -> int:
     saved = checkpoints.shared_steps(workdir.checkpoints)
     if wanted is None and not saved:
-        raise UserError(f"{workdir.path} has no checkpoint yet. Train further or, for ES, use `esopt replay`.")
+        raise UserError(
+            f"{workdir.path} has no checkpoint. Train further or, for ES, use `esopt replay`. A sweep's finished run "
+            "keeps one only with sweep.keep_weights."
+        )
     if (step := saved[-1] if wanted is None else step_number(workdir, wanted)) in saved:
         logging.warning("Using the checkpoint of step %d.", step)
         return step

@@ -63,7 +63,7 @@ def factory(config: EnvConfig, split: Split) -> functools.partial:
     If the environment uses a tool, the caller must still pass it, as the argument that `TOOL_OF` names.
     """
     make, built_in, tool = load(config), config.name.lower() in BUILT_IN, TOOL_OF.get(config.name.lower())
-    wanted = inspect.signature(make).parameters if built_in else ()
+    wanted = inspect.signature(make).parameters.copy() if built_in else {}
     task_file = config.train_file if split == "train" else config.eval_file
     named: dict[str, Any] = {
         "split": split if "split" in wanted else None,
@@ -79,6 +79,9 @@ def factory(config: EnvConfig, split: Split) -> functools.partial:
     arguments |= config.args
     if split == "eval":
         arguments |= config.eval_args
+    for name in wanted.keys() & arguments.keys():
+        if wanted[name].annotation is bool and isinstance(arguments[name], str):  # Any text would count as true.
+            raise UserError(f"{name} in env.args must be true or false, not {arguments[name]!r}.")
     try:
         inspect.signature(make).bind(**arguments | ({tool: None} if tool else {}))
     except TypeError as error:

@@ -121,6 +121,8 @@ def test_weights_are_dropped_only_from_runs_that_end_with_that_setting(finished,
     more = {"sweep.methods": ["es"], "sweep.horizons": [1], "sweep.seeds": [0, 1, 2], "sweep.keep_weights": False}
     assert len(esopt.sweep(runs.small(**SWEEP | more), workdir)) == 3
     assert sorted(path.parent.name for path in workdir.glob("cells/es-1/*/checkpoints")) == ["seed-0", "seed-1"]
+    with pytest.raises(esopt.UserError, match=r"only with sweep\.keep_weights"):
+        esopt.export(workdir / "cells/es-1/seed-2", tmp_path / "model")
 
 
 @pytest.mark.parametrize(("first", "then"), [(1.0, 0.5), (0.5, 1.0)])
