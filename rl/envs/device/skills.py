@@ -62,9 +62,9 @@ class Skills:
     does it see a body. Each of the next `env.horizon` steps (default 48) shows a case and takes a key. The reward is 1
     if all keys were right, so one slip fails the episode even after reading the oracle.
 
-    Two `env.args` make episodes like the paper's. With `checked`, only that many steps show a case. The rest show
-    nothing and take any key. `luck` is the share of episodes whose outcome is a coin toss, which depends on all
-    actions in a way that cannot be learned. The best success is then 1 - luck / 2.
+    Two `env.args` make episodes like the paper's. With `checked`, only that many steps show a case, so under four
+    some cases never occur. The rest show nothing and take any key. `luck` is the share of episodes whose outcome is a
+    coin toss, which depends on all actions in a way that cannot be learned. The best success is then 1 - luck / 2.
 
     The flawed demonstrator reads one particular misleading skill in 60% of tasks, and slips in 3% of steps (1% of
     those without a case). The `skills` preset trains and evaluates at temperature 1, even with ES, because a greedy

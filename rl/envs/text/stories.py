@@ -23,7 +23,8 @@ class Stories:
     `env.horizon` tokens (default 0), unless the model ends it. They are never scored, but later decisions can see them.
 
     The reward comes at the end and is the share of right decisions; success means that all were right. Evaluation
-    holds out a fifth of the episodes. The model's tokenizer must write a digit without the space before it.
+    holds out a fifth of the episodes, whose single requests may occur in others. The model's tokenizer must write a
+    digit without the space before it.
     """
 
     reply_prefix = "Once upon a time, there were "
