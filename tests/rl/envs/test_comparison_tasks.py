@@ -1,13 +1,21 @@
 """The tasks on which the presets compare methods on a language model."""
 
+import json
 import re
 
 import pytest
 
+import esopt
+from esopt.core import user_code
 from esopt.core.errors import UserError
+from esopt.experiments.build import engines
+from esopt.rl.envs import registry
 from esopt.rl.envs.text.route import Route
 from esopt.rl.envs.text.stories import Stories
 from esopt.rl.envs.text.word_problems import WordProblems
+from tests.support import runs
+
+DEPOT = runs.ROOT / "examples" / "depot" / "task.py"
 
 
 @pytest.mark.parametrize(("wrong", "reward"), [((), 1), ((0,), 2 / 3), ((1, 2), 1 / 3)])
@@ -49,3 +57,37 @@ def test_evaluation_tasks_never_come_up_in_training(make):
     assert len(held_out) > 100 and not train & held_out
     with pytest.raises(UserError, match="split must be"):
         make("test")
+
+
+def test_the_depot_pays_for_the_oracles_doors_and_is_worded_as_its_demonstrations():
+    demonstration = user_code.load(f"{DEPOT}:demonstration")(0)
+    _, asked, _, shown, _ = (message["content"] for message in demonstration["messages"])
+    rewards, goods_of = {}, {"train": set(), "eval": set()}
+    for split, seen in goods_of.items():
+        with engines.open_env(esopt.load_config(DEPOT), split) as pool:
+            for seed in range(24):
+                opening = pool.reset({0: seed})[0]
+                assert sorted(opening.observation.splitlines()[:-1]) == sorted(asked.splitlines()[:-1])
+                assert json.dumps(opening.tools, sort_keys=True) == json.dumps(demonstration["tools"], sort_keys=True)
+                seen.add(goods := re.search(r"sends (\w+)", opening.observation)[1])
+                for path in DEPOT.parent.glob("skills/*/SKILL.md"):
+                    for door in re.findall(f"{goods}: door (.)", path.read_text()):
+                        call = {"name": "read_skill", "arguments": {"name": path.parent.name}}
+                        pool.reset({0: seed})
+                        (body,) = pool.step({0: f"<tool_call>{json.dumps(call)}</tool_call>"})[0].observation
+                        assert body["content"].splitlines()[-1] == shown.splitlines()[-1]
+                        reward = pool.step({0: f"Door {door}."})[0].reward
+                        rewards.setdefault((split, path.parent.name), []).append(reward)
+    for (split, skill), earned in rewards.items():
+        assert sum(earned) / len(earned) == skill.endswith("night") * {"train": 0.5, "eval": 1}[split]
+    assert len(rewards) == 12 and not goods_of["train"] & goods_of["eval"]
+
+
+@pytest.mark.parametrize(("spelt", "dials"), [("true", 16), ("True", 16), ("false", 4), ("False", 4)])
+def test_a_switch_of_an_environment_is_never_left_as_text(spelt, dials):
+    def make(text):
+        return registry.factory(esopt.load_config("lock", {"env.args.distinct": text}).env, "train")()
+
+    assert make(spelt).num_tags == dials + 1
+    with pytest.raises(UserError, match="must be true or false, not 'no'"):
+        make("no")
