@@ -204,7 +204,7 @@ def _stop_with_parent() -> None:
 
 def main(workdir: str, name: str, stage: str, tokens: str) -> int:
     storage.tokens.set(json.loads(tokens))  # The parent's bucket locks, so that a takeover stops us too.
-    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    logging.basicConfig(format="%(message)s", level=logging.WARNING, force=True)  # Orbax has set a format.
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     try:
         store = Store(workdir)

@@ -1,5 +1,6 @@
 """Device environments for tests. Commands load them as a user's own file."""
 
+import logging
 import os
 import signal
 
@@ -61,6 +62,7 @@ class Fragile(Echo):
         if action == "raise":
             raise ValueError("<b>too long</b>")
         if action == "crash":
+            logging.warning("About to crash.")
             os.kill(os.getpid(), signal.SIGKILL)
         if action == "stop":
             os.kill(os.getppid(), signal.SIGTERM)

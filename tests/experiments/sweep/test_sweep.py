@@ -247,7 +247,7 @@ def test_the_command_outlives_a_crash_and_stops_for_a_signal(tmp_path, capfd):
     ]
     crashed = runs.command(*arguments, FRAGILE="crash")
     assert crashed.returncode == 1 and "status -9" in crashed.stderr and "Traceback" not in crashed.stderr
-    assert len(table(tmp_path)) == 1
+    assert len(table(tmp_path)) == 1 and "About to crash." in crashed.stderr.splitlines()
     assert runs.command(*arguments, FRAGILE="stop").returncode == 75
     status, out, err = cli.run(arguments), *capfd.readouterr()
     assert status == 0, err
