@@ -25,6 +25,11 @@ READS = {
 }
 WRITING = {"total/model_calls": "Model calls", "combee/lessons": "Bullets kept", "skill/lines": "Lines of the skill"}
 TITLES = COLLAPSE | READS | WRITING
+BOUNDS = (
+    dict.fromkeys(COLLAPSE, (0, math.inf))
+    | dict.fromkeys([*READS, "start", "share", "sign"], (0, 1))
+    | {"collapse/mi": statistics.UNBOUNDED, "eval/reads": (0, math.inf), "value": (-1, 1)}
+)
 _FEWEST_RUNS = 4
 
 
@@ -42,11 +47,8 @@ def skills(results: Results) -> Iterator[dict[str, Any]]:
             by_seed["start"] = [points[0, 1] for points in oracle]
             for key in ("share", "sign", "value"):
                 by_seed[key] = [audit[key] for audit in audits if audit[key] is not None]
-            bounds = {"eval/reads": (0, math.inf), "value": (-1, 1)}
             yield {"cell": findings.cell} | {
-                key: statistics.estimate(values, bounds=bounds.get(key, (0, 1)))
-                for key, values in by_seed.items()
-                if values
+                key: statistics.estimate(values, bounds=BOUNDS[key]) for key, values in by_seed.items() if values
             }
 
 

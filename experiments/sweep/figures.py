@@ -86,14 +86,16 @@ def _mark_costs(axes: Axes, unit: str) -> None:
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if unit != "seconds" else "{x:g}")
 
 
-def _draw_seeds(axes: Axes, results: Results, method: str, curves: Sequence[np.ndarray]) -> None:
+def _draw_seeds(
+    axes: Axes, results: Results, method: str, curves: Sequence[np.ndarray], bounds: statistics.Bounds
+) -> None:
     """Their median and its interval; or a line for each, if a target ends them at different costs."""
     style = _style(results, method)
     if results.target is not None:
         for curve in curves:
             axes.plot(*curve.T, linewidth=1, alpha=0.8, **style)
     elif curves:
-        places, medians, lows, highs = statistics.band(curves).T
+        places, medians, lows, highs = statistics.band(curves, bounds).T
         axes.plot(places, medians, "o-", markersize=3, **style)
         axes.fill_between(places, lows, highs, color=style["color"], alpha=0.15, linewidth=0)
 
@@ -105,7 +107,7 @@ def learning_curves(results: Results, unit: str) -> Figure:
     for axes, horizon in zip(grid, results.horizons, strict=True):
         for findings in results.at(horizon):
             curves = [results.points(run, unit) for run in findings.runs.values()]
-            _draw_seeds(axes, results, findings.cell.method, curves)
+            _draw_seeds(axes, results, findings.cell.method, curves, results.bounds)
         _mark_costs(axes, unit)
         if results.measure == "success":
             axes.set_ylim(*np.clip(axes.get_ylim(), -0.01, 1.01))
@@ -125,7 +127,9 @@ def over_training(results: Results, metrics: Mapping[str, str]) -> Figure | None
     figure, grid = html.panels(titles, results.unit, 0.6 + 2.4 * len(results.horizons), len(shown))
     for axes, (horizon, name) in zip(grid, panels, strict=True):
         for findings in results.at(horizon):
-            _draw_seeds(axes, results, findings.cell.method, diagnostics.series(findings, name))
+            _draw_seeds(
+                axes, results, findings.cell.method, diagnostics.series(findings, name), diagnostics.BOUNDS[name]
+            )
         _mark_costs(axes, results.unit)
     return _finish(results, figure, grid)
 

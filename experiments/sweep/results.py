@@ -110,7 +110,11 @@ class Results:
         return statistics.estimate(findings.ends(self.unit), missed, (0, math.inf))
 
     def _of_scores(self, values: list[float]) -> Estimate:
-        return statistics.estimate(values, bounds=(0, 1)) if self.measure == "success" else statistics.estimate(values)
+        return statistics.estimate(values, bounds=self.bounds)
+
+    @property
+    def bounds(self) -> statistics.Bounds:
+        return (0, 1) if self.measure == "success" else statistics.UNBOUNDED
 
     def points(self, run: dict[str, Any], unit: str) -> np.ndarray:
         """[., 2]: what was spent, and the `measure`."""

@@ -11,6 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy.stats
 
+Bounds = tuple[float, float]
+UNBOUNDED = (-math.inf, math.inf)
 FEWEST_SEEDS = 5  # The range of four holds the median only 87.5% of the time.
 _TAIL = 0.025
 
@@ -31,9 +33,7 @@ class Estimate(NamedTuple):
         return 2 * self.censored >= self.seeds
 
 
-def estimate(
-    values: Sequence[float], missed: Sequence[bool] = (), bounds: tuple[float, float] = (-math.inf, math.inf)
-) -> Estimate:
+def estimate(values: Sequence[float], missed: Sequence[bool] = (), bounds: Bounds = UNBOUNDED) -> Estimate:
     """The median and its 95% interval, from order statistics. Values marked in `missed` are only lower bounds.
 
     The range of five seeds covers only 93.75%, so it is widened to include Student's interval, within the `bounds`.
@@ -48,11 +48,11 @@ def estimate(
     return Estimate(float(np.median(lows)), float(low), float(high), count, sum(missed))
 
 
-def band(curves: Sequence[np.ndarray]) -> np.ndarray:
+def band(curves: Sequence[np.ndarray], bounds: Bounds = UNBOUNDED) -> np.ndarray:
     """[points, 4]: the place, median and interval of `curves`, each [., 2], at the points of the shortest."""
     places = min(curves, key=lambda curve: curve[-1, 0])[:, 0]
     values = np.array([np.interp(places, *curve.T) for curve in curves])
-    return np.column_stack([places, [estimate(column)[:3] for column in values.T]])
+    return np.column_stack([places, [estimate(column, bounds=bounds)[:3] for column in values.T]])
 
 
 def beats(one: Estimate, other: Estimate, lower_is_better: bool) -> bool:

@@ -52,6 +52,11 @@ def test_a_band_reads_all_curves_at_the_points_of_the_shortest():
     assert statistics.band(curves).tolist() == [[0, 0, 0, 0], [1, 2, 1, 3], [2, 3, 2, 4]]
 
 
+def test_a_band_stays_within_its_bounds():
+    curves = [np.array([(0, share)]) for share in (0, 0, 0, 0, 1)]
+    assert statistics.band(curves)[0, 2] < statistics.band(curves, (0, 1))[0, 2] == 0
+
+
 def test_a_real_difference_is_found():
     rng = np.random.default_rng(0)
     pairs = ({"a": statistics.estimate(a), "b": statistics.estimate(b + 4)} for a, b in rng.normal(size=(200, 2, 5)))
