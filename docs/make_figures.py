@@ -31,6 +31,12 @@ def lock_map(*sweeps: Results) -> Figure | None:
     return crossing_map.figure(dict(zip(("1 skill", "2 skills", "4 skills"), sweeps, strict=True)))
 
 
+def depot(results: Results) -> Figure | None:
+    if figure := figures.over_training(results, _READS):  # Its own caption has the paths of the model and the task.
+        figure.supxlabel("SmolLM2-135M-Instruct after SFT, on the depot.", x=0.01, ha="left", fontsize=9, color="#666")
+    return figure
+
+
 _CURVES = {unit: partial(figures.learning_curves, unit=unit) for unit in ("episodes", "tokens", "seconds")}
 _READS = {name: diagnostics.READS[name] for name in ("eval/oracle_read", "eval/misleading_read")}
 FIGURES: dict[str, tuple[Callable[..., Figure | None], list[str]]] = {
@@ -39,7 +45,7 @@ FIGURES: dict[str, tuple[Callable[..., Figure | None], list[str]]] = {
     **{f"horizon_lm_{unit}": (draw, ["horizon_lm"]) for unit, draw in _CURVES.items()},
     "cope_lm": (_CURVES["episodes"], ["cope_lm"]),
     "skills_long": (partial(figures.over_training, metrics=_READS), ["skills_long"]),
-    "depot": (partial(figures.over_training, metrics=_READS), ["depot"]),
+    "depot": (depot, ["depot"]),
     "collapse_lm_success": (_CURVES["episodes"], ["collapse_lm"]),
     "collapse_lm": (partial(figures.over_training, metrics=diagnostics.COLLAPSE), ["collapse_lm"]),
 }

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.docs
 
 # Launchers, buckets, benchmarks, endpoints and WebArena have tests with stand-ins.
 OTHERS = ("launching", "buckets", "benchmarks", "study")  # The last has a test of its own.
-NEEDS_MORE = re.compile(r"writer\.url|web\.hosts|runs/mesh|SLURM|\.npy")
+NEEDS_MORE = re.compile(r"writer\.url|web\.hosts|runs/mesh|SLURM|\.npy|examples/depot")
 PAGES = [page for page in manual.PAGES if page.stem not in OTHERS and manual.commands(page)]
 TINY = {"steps": 1, "tasks_per_step": 2, "eval_tasks": 2, "es.population": 2, "grpo.group_size": 2, "ppo.group_size": 2}
 TINY |= {"small.flawed_steps": 2, "small.clean_steps": 2, "small.imitation_horizons": [5], "ppo.critic_warmup": 0}
