@@ -79,11 +79,8 @@ def factory(config: EnvConfig, split: Split) -> functools.partial:
     arguments |= config.args
     if split == "eval":
         arguments |= config.eval_args
-    for name in wanted.keys() & arguments.keys():
-        if wanted[name].annotation is bool and isinstance(arguments[name], str):  # Any text would count as true.
-            raise UserError(f"{name} in env.args must be true or false, not {arguments[name]!r}.")
     try:
-        inspect.signature(make).bind(**arguments | ({tool: None} if tool else {}))
+        (signature := inspect.signature(make)).bind(**arguments | ({tool: None} if tool else {}))
     except TypeError as error:
         raise UserError(
             f"The environment {config.name} cannot be made from the config: {error}. Its arguments come from "
@@ -91,6 +88,10 @@ def factory(config: EnvConfig, split: Split) -> functools.partial:
         ) from error
     except ValueError:
         pass  # A compiled class has no signature to check.
+    else:
+        for name, parameter in signature.parameters.items():
+            if parameter.annotation in (bool, "bool") and isinstance(arguments.get(name), str):  # Any text is true.
+                raise UserError(f"{name} in env.args must be true or false, not {arguments[name]!r}.")
     return functools.partial(make, **arguments)
 
 

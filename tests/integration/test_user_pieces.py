@@ -1,6 +1,5 @@
 """A user's algorithm, loss, advantage or shaping works wherever ours do."""
 
-import itertools
 import json
 import runpy
 import shutil
@@ -239,22 +238,3 @@ def test_the_loop_of_the_examples_learns(model_folder, tmp_path):
     train = runpy.run_path(str(EXAMPLES / "own_loop.py"))["train"]
     rewards = train(str(model_folder), f"{tmp_path}/low.py:Low", steps=16, learning_rate=0.03)
     assert np.mean(rewards[-3:]) > rewards[0] + 0.4
-
-
-def test_the_depot_demonstrates_what_its_episodes_show_and_only_the_oracle_has_the_door():
-    task = runpy.run_path(str(EXAMPLES / "depot" / "task.py"))
-    shown = task["demonstration"](0)
-    listing = sorted(shown["messages"][1]["content"].splitlines()[:-1])
-    with engines.open_env(esopt.load_config(EXAMPLES / "depot" / "task.py"), "train") as pool:
-        for seed, role in itertools.product(range(8), ("oracle", "misleading")):
-            opening = pool.reset({0: seed})[0]
-            assert json.dumps(opening.tools) == json.dumps(shown["tools"])
-            assert sorted(opening.observation.splitlines()[:-1]) == listing
-            question, info = task["Depot"]().reset(seed=seed)
-            (name,) = (name for name, its_role in info["skills"].items() if its_role == role)
-            call = json.dumps({"name": "read_skill", "arguments": {"name": name}})
-            read = pool.step({0: f"<tool_call>{call}</tool_call>"})[0]
-            *lines, last = read.observation[0]["content"].splitlines()
-            assert read.reads[0].role == role and shown["messages"][3]["content"].endswith(last)
-            (line,) = (line for line in lines if line.startswith(question.split()[2]))
-            assert pool.step({0: line})[0].reward == (role == "oracle")

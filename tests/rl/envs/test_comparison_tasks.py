@@ -74,8 +74,11 @@ def test_the_depot_pays_for_the_oracles_doors_and_is_worded_as_its_demonstration
                     for door in re.findall(f"{goods}: door (.)", path.read_text()):
                         call = {"name": "read_skill", "arguments": {"name": path.parent.name}}
                         pool.reset({0: seed})
-                        (body,) = pool.step({0: f"<tool_call>{json.dumps(call)}</tool_call>"})[0].observation
-                        assert body["content"].splitlines()[-1] == shown.splitlines()[-1]
+                        read = pool.step({0: f"<tool_call>{json.dumps(call)}</tool_call>"})[0]
+                        assert read.reads[0].role == (
+                            "oracle" if call["arguments"]["name"].endswith("night") else "misleading"
+                        )
+                        assert read.observation[0]["content"].splitlines()[-1] == shown.splitlines()[-1]
                         reward = pool.step({0: f"Door {door}."})[0].reward
                         rewards.setdefault((split, path.parent.name), []).append(reward)
     for (split, skill), earned in rewards.items():
@@ -91,3 +94,11 @@ def test_a_switch_of_an_environment_is_never_left_as_text(spelt, dials):
     assert make(spelt).num_tags == dials + 1
     with pytest.raises(UserError, match="must be true or false, not 'no'"):
         make("no")
+
+
+@pytest.mark.parametrize("annotation", ["bool", "'bool'"])
+def test_nor_is_that_of_a_users_environment(tmp_path, annotation):
+    (tmp_path / "mine.py").write_text(f"def make(horizon=1, hard: {annotation} = False): ...")
+    config = esopt.load_config("quickstart", {"env.name": f"{tmp_path}/mine.py:make", "env.args.hard": "no"})
+    with pytest.raises(UserError, match="must be true or false, not 'no'"):
+        registry.factory(config.env, "train")
