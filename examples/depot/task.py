@@ -2,7 +2,7 @@
 
 Each kind of goods has a skill for the day and one for the night. It is always night, which only the rewards reveal.
 The right skill lists two doors. In training one of them is shut, so even the right skill often fails. Evaluation has
-both open, and goods that training never has.
+both open, and asks about goods that only the demonstrations ask about.
 
 Run this file to print the demonstrations of a warm start, since a model this small does not call tools by itself.
 """
