@@ -37,7 +37,7 @@ launchers = [
 for preset, launcher in zip(PRESETS, itertools.cycle(launchers)):
     config, launch = f"--config={preset}", ["launch", *launcher.split(), "--dry_run", "--"]
     is_refused = preset == "eoh_tsp"  # As a sweep.
-    check(1 if is_refused else 130, "sweep", config, f"--workdir={preset}")
+    check(1 if is_refused else 130, "sweep", config, f"--workdir={preset}", "--config.sweep.isolate=true")
     check(0, *launch, "train", config, "--workdir=gs://bucket/run")
     check(int(is_refused), *launch, "sweep", config, "--workdir=gs://bucket/run")
 
