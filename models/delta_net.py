@@ -204,7 +204,7 @@ class DeltaNet(Perturbable):
         convolved, recent = CausalConvolution(sizes.kernel, name="conv1d")(projected, positions, memory.recent)
         queries, keys, values = jnp.split(convolved, [key_channels, 2 * key_channels], axis=-1)
         # With no decay and no strength, padding leaves S as it is.
-        gates = (jnp.where(positions.valid[..., None], gate, 0)[..., None] for gate in self._gates(x, heads))
+        gates = jnp.where(positions.valid[..., None], self._gates(x, heads), 0)[..., None]
         per_token = (unit_heads(queries) * sizes.key_width**-0.5, unit_heads(keys), values.reshape(*tokens, heads, -1))
         with jax.default_matmul_precision(_PRECISION[self.get_variable("params", "A_log").dtype.name]):
             matrices, outputs = _delta_rule(memory.matrices, (*per_token, *gates), positions)
@@ -212,11 +212,11 @@ class DeltaNet(Perturbable):
         gated = normed * jax.nn.silu(Dense(normed.shape[-1], name="in_proj_z")(x))
         return Dense(arch.width, shares_input=False, name="out_proj")(gated), Memory(matrices, recent).sharded()
 
-    def _gates(self, x: jax.Array, heads: int) -> tuple[jax.Array, jax.Array]:
-        """g and b, both [P, B, T, H]."""
+    def _gates(self, x: jax.Array, heads: int) -> jax.Array:
+        """g and b, as one [2, P, B, T, H] so that a GPU computes both in one kernel."""
         bias, log_rate = (self.param(name, nn.initializers.zeros, (heads,)) for name in ("dt_bias", "A_log"))
         duration = jax.nn.softplus(self.with_vector(jnp.add, Dense(heads, name="in_proj_a")(x), "dt_bias", bias))
         log_decay = self.with_vector(
             lambda duration, log_rate: -duration * jnp.exp(log_rate), duration, "A_log", log_rate
         )
-        return log_decay, jax.nn.sigmoid(Dense(heads, name="in_proj_b")(x))
+        return jnp.stack([log_decay, jax.nn.sigmoid(Dense(heads, name="in_proj_b")(x))])
