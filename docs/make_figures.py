@@ -32,9 +32,9 @@ def lock_map(*sweeps: Results) -> Figure | None:
 
 
 def depot(results: Results) -> Figure | None:
-    if figure := figures.over_training(results, _READS):  # Its own caption has the paths of the model and the task.
-        figure.supxlabel("SmolLM2-135M-Instruct after SFT, on the depot.", x=0.01, ha="left", fontsize=9, color="#666")
-    return figure
+    # Or the caption would have their paths.
+    results.settings = {**results.settings, "model.name": "SmolLM2-135M-Instruct after SFT,", "env.name": "the depot"}
+    return figures.over_training(results, _READS)
 
 
 _CURVES = {unit: partial(figures.learning_curves, unit=unit) for unit in ("episodes", "tokens", "seconds")}
